@@ -1,0 +1,61 @@
+# PROFILE=, DATA=, DEVICES=, WORKDIR= and SET="key=value ..." go to segbench.
+# PYTHON= names an interpreter to use in place of .venv.
+
+.PHONY: report sweep tune all dashboard install lab test lint bench lock clean
+.NOTPARALLEL:
+
+# Values reach the shell as variables, never as text, so a path may hold quotes, spaces or a $.
+export MAKE_PROFILE := $(value PROFILE)
+export MAKE_DATA := $(value DATA)
+export MAKE_DEVICES := $(value DEVICES)
+export MAKE_WORKDIR := $(value WORKDIR)
+export MAKE_SET := $(value SET)
+export MAKE_PYTHON := $(value PYTHON)
+unexport PROFILE DATA DEVICES WORKDIR SET PYTHON
+
+# Intel's torch lives in the active environment, so on a Gaudi host that one is used.
+HAS_GAUDI_STACK = python3 -I -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("habana_frameworks"))'
+ifeq ($(MAKE_PYTHON),)
+MAKE_PYTHON := $(shell $(HAS_GAUDI_STACK) 2>/dev/null && command -v python3)
+endif
+
+PY = "$${MAKE_PYTHON:-.venv/bin/python}"
+WHERE = $${MAKE_PROFILE:+--profile "$$MAKE_PROFILE"} $${MAKE_WORKDIR:+--workdir "$$MAKE_WORKDIR"}
+OPTIONS = $(WHERE) $${MAKE_DATA:+--data "$$MAKE_DATA"} $${MAKE_DEVICES:+--devices "$$MAKE_DEVICES"} \
+	$${MAKE_SET:+--set $$MAKE_SET}
+
+report sweep tune all: install
+	@set -f; exec $(PY) -m segbench_lib $@ $(OPTIONS)
+
+dashboard: install
+	@exec $(PY) -m segbench_lib dashboard $(WHERE)
+
+install:
+	@"$${MAKE_PYTHON:-python3}" scripts/install.py $${MAKE_PYTHON:+--in-place}
+
+lab: install
+	$(PY) -m jupyterlab notebooks
+
+test: install
+	$(PY) -m pytest
+
+lint: install
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	$(PY) -c 'import importlinter.cli as cli; cli.lint_imports_command()'
+
+bench: install
+	@exec $(PY) benchmarks/speed.py $${MAKE_DEVICES:+--device "$$MAKE_DEVICES"}
+
+# Needs uv. torch pins its own CUDA packages, which differ from build to build, so they are left out.
+lock:
+	echo 'torch==2.13.0' | uv pip compile pyproject.toml --extra test --constraint - --universal \
+		--python-version 3.11 --no-header --no-annotate --quiet \
+		| awk '/^nvidia-ml-py/ || !/^(nvidia-|cuda-|triton)/' > requirements.lock.new
+	test -s requirements.lock.new && mv requirements.lock.new requirements.lock
+
+# Caches only. Records, reports, prepared data and downloads stay.
+clean:
+	rm -rf .pytest_cache .mypy_cache .ruff_cache .hypothesis .import_linter_cache build dist
+	find segbench_lib tests benchmarks scripts -name __pycache__ -type d -prune -exec rm -rf {} +
