@@ -1,0 +1,10 @@
+"""segbench: compare accelerators on semantic segmentation.
+
+The public surface is each package's `__all__`, listed in docs/architecture.md. Nothing heavy is imported
+here, so that the command line starts at once and a Gaudi's mode can be set before torch loads.
+"""
+
+from segbench_lib._errors import InputError, RunError
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "RunError", "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from segbench_lib.cli import main
+
+sys.exit(main())

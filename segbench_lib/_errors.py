@@ -1,0 +1,25 @@
+"""The two errors that reach users as a few lines, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Refused input. The message names the cause and the remedy. The command line exits with 2."""
+
+
+class RunError(Exception):
+    """A stage failed for a known reason, which the message gives. The command line exits with 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists them all."""
+    known = list(known)
+    nearest = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def some(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,117 @@
+"""Files that survive a crash, a second process, and a trip through Windows or a spreadsheet."""
+
+import codecs
+import fcntl
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from segbench_lib._errors import InputError
+
+MAX_TEXT_BYTES = 64 * 2**20
+PACKAGE = Path(__file__).resolve().parent
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole and on disk, and never before."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content, allow_nan=False).encode() + b"\n")
+
+
+def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
+    """Text in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    try:
+        if path.stat().st_size > limit_bytes:
+            raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for such a file.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    elif b"\0" in raw[:2]:  # UTF-16 with no byte-order mark
+        text = raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le", errors="replace")
+    else:
+        try:
+            text = raw.decode("utf-8")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: it is not valid JSON ({error}).") from None
+
+
+def check_format(path: Path, content: Any, newest: int) -> None:
+    """Refuse a stored file that has no format number, or one from a later release."""
+    found = content.get("format") if isinstance(content, dict) else None
+    if type(found) is not int or found < 1:
+        raise InputError(f"{path} is damaged, or not a segbench file: it has no format number.")
+    if found > newest:
+        raise InputError(f"{path} has format {found}, newer than this segbench reads ({newest}). Upgrade segbench.")
+
+
+@contextmanager
+def locked(path: Path, wait_s: float, busy: str) -> Iterator[None]:
+    """Hold `path` against other processes. The system frees it when the holder dies, however it dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + wait_s
+    with path.open("a") as file:
+        while True:
+            try:
+                # lockf, not flock: forked loader workers do not inherit it, and it works over NFS.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except (BlockingIOError, PermissionError):
+                if time.monotonic() >= deadline:
+                    raise InputError(busy) from None
+                time.sleep(0.2)
+        yield
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable name for JSON-like content."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def project_folder() -> Path:
+    """The current folder. JupyterLab starts kernels in notebooks/, whose parent is then meant."""
+    here = Path.cwd()
+    return here.parent if here.name == "notebooks" else here
+
+
+def shipped(kind: str, name: str) -> Path:
+    """A notebook or parameter file: the user's copy from `segbench init` where there is one."""
+    own = project_folder() / kind / name
+    return own if own.exists() else shipped_folder(kind) / name
+
+
+def shipped_folder(kind: str) -> Path:
+    in_wheel = PACKAGE / "_shipped" / kind
+    return in_wheel if in_wheel.is_dir() else PACKAGE.parent / kind

@@ -1,0 +1,266 @@
+"""From the values found in all masks to one encoding and one list of classes."""
+
+import colorsys
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from segbench_lib._errors import InputError, some, suggest
+from segbench_lib._files import project_folder
+from segbench_lib.data._layout import Layout
+from segbench_lib.data._names import fold
+from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS, TITLES, Colour, Tag
+from segbench_lib.data._pictures import Value
+from segbench_lib.data._tables import find_tables, read_table
+from segbench_lib.params import Params
+from segbench_lib.records._result import ClassInfo
+
+IGNORE = 255
+MAX_CLASSES = 255
+Key = int | Colour
+_ENCODINGS = {"colour": "colours", "index": "class ids", "red": "ids in the red channel"}
+
+
+@dataclass
+class Table:
+    title: str
+    tags: list[Tag]
+    is_guess: bool
+
+
+@dataclass
+class Classes:
+    encoding: str
+    classes: list[ClassInfo]
+    labels: dict[Value, int]  # the class of each value, or IGNORE
+    ignored_pixels: int
+    unknown_pixels: int
+    notes: list[str]
+
+
+def class_tables(layout: Layout, params: Params) -> list[Table]:
+    """The table that `classes` names, or else those that came with the data."""
+    root = layout.source.folder
+    if params.classes in TAG_SETS:
+        return [Table(TITLES[params.classes], TAG_SETS[params.classes], False)]
+    if params.classes == "data":
+        return []
+    if params.classes != "auto":
+        for path in (project_folder() / Path(params.classes).expanduser(), root / params.classes):
+            if path.is_file():
+                return [Table(path.name, read_table(path), False)]
+        known = ["auto", "data", *TAG_SETS]
+        raise InputError(f"classes={params.classes} is no file and no known set. {suggest(params.classes, known)}")
+    if layout.listed_classes:
+        names = {tag.colour: tag.name for tag in TAG_SETS["carla23"]}
+        tags = [Tag(names.get(tag.colour, ""), tag.id, tag.colour) for tag in layout.listed_classes]
+        return [Table("dataset_splits.json", tags, True)]
+    return [Table(str(file), read_table(root / file), True) for file in find_tables(root, layout.other_files)]
+
+
+def decide(
+    found: Counter[Value], first_seen: dict[Value, str], tables: list[Table], layout: Layout, params: Params
+) -> Classes:
+    encoding = _encoding(found, tables) if params.mask_encoding == "auto" else params.mask_encoding
+    keys = {value: _key(value, encoding, found, first_seen[value]) for value in found}
+    pixels: Counter[Key] = Counter()
+    for value, count in found.items():
+        pixels[keys[value]] += count
+    notes = [f"Read the masks as {_ENCODINGS[encoding]} (setting: mask_encoding)."]
+
+    void = _void(pixels) if encoding != "colour" else None
+    if tables:
+        tags = _from_tables(tables, pixels, void, encoding, params, notes)
+    else:
+        tags = _recognise(pixels, void, encoding, layout, params, notes)
+    if void is not None and void not in tags:
+        notes.append(f"Took {void} for void, not a class (to keep it, set ignore=[]).")
+    skipped = _ignored(params.ignore, tags, pixels)
+    if params.ignore == [] and void is not None:
+        tags.setdefault(void, Tag("", void, None))
+        notes.pop()
+    tags = {key: tag for key, tag in tags.items() if key not in skipped}
+    if len(tags) > MAX_CLASSES:
+        raise InputError(
+            f"The masks hold {len(tags):,} different values, past the limit of {MAX_CLASSES} classes. They may be "
+            f"smeared, or instance masks (see {some(dict.fromkeys(first_seen.values()), 3)})."
+        )
+    if sum(pixels[key] > 0 for key in tags) < 2:
+        raise InputError(
+            f"Fewer than two classes are left in masks such as {layout.pairs[0].mask}, whose values are "
+            f"{some(map(_text, pixels))}. Check the settings masks, mask_encoding, classes and ignore."
+        )
+
+    unknown = [key for key, _ in pixels.most_common() if key not in tags and key not in skipped and key != void]
+    unknown_pixels = sum(pixels[key] for key in unknown)
+    if unknown:
+        example = next(first_seen[value] for value in found if keys[value] == unknown[0])
+        notes.append(
+            f"Ignored {unknown_pixels:,} pixels ({unknown_pixels / pixels.total():.3%}) of unknown values: "
+            f"{some(f'({_text(key)})' for key in unknown)}, first in {example}."
+        )
+    position = {key: at for at, key in enumerate(tags)}
+    classes = [
+        ClassInfo(
+            name=tag.name or f"class {_text(key)}",
+            value=key if isinstance(key, int) else _text(key),
+            colour=tag.colour or (key if isinstance(key, tuple) else _spread_colour(position[key])),
+            pixels=pixels[key],
+        )
+        for key, tag in tags.items()
+    ]
+    labels = {value: position.get(key, IGNORE) for value, key in keys.items()}
+    ignored = pixels.total() - sum(info.pixels for info in classes)
+    return Classes(encoding, classes, labels, ignored, unknown_pixels, notes)
+
+
+def _encoding(found: Counter[Value], tables: list[Table]) -> str:
+    colours: Counter[Key] = Counter()
+    for value, count in found.items():
+        if value.colour:
+            colours[value.colour] += count
+    if not colours:
+        return "index"
+    tinted = [colour for colour in colours if isinstance(colour, tuple) and len(set(colour)) > 1]
+    if tinted and any(_coverage(_keyed(table.tags, "colour"), colours) > 0.99 for table in tables):
+        return "colour"
+    if not tinted:
+        return "index"
+    if not any(green or blue for _, green, blue in tinted) and len(tinted) > 1:
+        return "red"
+    if _indices_agree(found) and not _carla_colours(colours):
+        return "index"
+    is_red = len(tinted) == 1 and tinted[0][1:] == (0, 0) and len(colours) <= 2 and tinted[0][0] < 100
+    return "red" if is_red else "colour"
+
+
+def _indices_agree(found: Counter[Value]) -> bool:
+    """Whether an index means one thing in every file. PNG optimisers renumber each file's palette."""
+    colours, indices = defaultdict(set), defaultdict(set)
+    for index, colour in found:
+        if index is None:
+            return False
+        if colour:
+            colours[index].add(colour)
+            indices[colour].add(index)
+    shared = [colour for colour, seen in indices.items() if len(seen) > 1]
+    return all(len(seen) == 1 for seen in colours.values()) and shared in ([], [(0, 0, 0)])
+
+
+def _key(value: Value, encoding: str, found: Counter[Value], file: str) -> Key:
+    index, colour = value
+    if encoding == "colour":
+        if colour is None and not 0 <= (index or 0) < 256:
+            raise InputError(f"{file} holds ids past 255, which are not colours. Set mask_encoding=index.")
+        return colour or (index or 0,) * 3
+    if colour is None:
+        return index or 0
+    if encoding == "red":
+        return colour[0]
+    # A palette of greys stands for those grey levels, unless all files share it and its indices count up.
+    all_palette = all(other.colour and other.index_ is not None for other in found)
+    greys = all(len(set(other.colour or (0,))) == 1 for other in found)
+    if index is not None and (not greys or (all_palette and _indices_agree(found))):
+        return index
+    if len(set(colour)) > 1:
+        raise InputError(f"{file} holds colours, not ids. Set mask_encoding to colour or red.")
+    return colour[0]
+
+
+def _void(pixels: Counter[Key]) -> int | None:
+    """255 is void beside small ids, but a class in a two-valued mask or on a scale like 0, 128, 255."""
+    ids = sorted(key for key in pixels if isinstance(key, int))
+    if len(ids) > 2 and ids[-1] in (255, 65535) and ids[-2] < ids[-1] // 2:
+        return ids[-1]
+    return None
+
+
+def _keyed(tags: list[Tag], encoding: str) -> dict[Key, Tag]:
+    if encoding == "colour":
+        return {tag.colour: tag for tag in tags if tag.colour}
+    return {at if tag.id is None else tag.id: tag for at, tag in enumerate(tags)}
+
+
+def _coverage(tags: dict[Key, Tag], pixels: Counter[Key], void: int | None = None) -> float:
+    counted = {key: count for key, count in pixels.items() if key != void}
+    return sum(count for key, count in counted.items() if key in tags) / sum(counted.values())
+
+
+def _from_tables(
+    tables: list[Table], pixels: Counter[Key], void: int | None, encoding: str, params: Params, notes: list[str]
+) -> dict[Key, Tag]:
+    table = max(tables, key=lambda table: _coverage(_keyed(table.tags, encoding), pixels, void))
+    tags = _keyed(table.tags, encoding)
+    if list(tags) == [0, 1] and set(pixels) == {0, 255}:
+        tags = {0: tags[0], 255: tags[1]}
+    if params.classes == "study" and encoding != "colour" and _carla_ids(pixels)[0] in ("carla29", "carla30"):
+        raise InputError("The masks hold CARLA's 29 tags, which the study's classes do not fit. Set classes=auto.")
+    if table.is_guess and (share := _coverage(tags, pixels, void)) < 0.5:
+        raise InputError(
+            f"{table.title} explains only {share:.0%} of the mask pixels, read as {_ENCODINGS[encoding]} "
+            f"({some(f'({_text(key)})' for key, _ in pixels.most_common())}). Correct the table, name another "
+            "with --set classes=FILE, or take the classes from the masks with --set classes=data."
+        )
+    by_order = encoding != "colour" and table.tags[0].id is None
+    notes.append(f"Took the classes from {table.title}{', numbered in its order' * by_order} (setting: classes).")
+    return {key: tag for key, tag in tags.items() if key != void or fold(tag.name) not in ("void", "ignore")}
+
+
+def _recognise(
+    pixels: Counter[Key], void: int | None, encoding: str, layout: Layout, params: Params, notes: list[str]
+) -> dict[Key, Tag]:
+    fits: list[str] = []
+    if params.classes == "auto":
+        mask = fold(layout.pairs[0].mask)
+        if ("gtfine" in mask or "gtcoarse" in mask) and ("labelids" in mask or encoding == "colour"):
+            fits = ["cityscapes"]
+        elif encoding == "colour":
+            fits = _carla_colours(pixels)
+        elif encoding == "red" and _coverage(_keyed(TAG_SETS["carla30"], encoding), pixels, void) >= 0.8:
+            fits = _carla_ids(pixels)
+    if not fits:
+        notes.append("No class table applies, so each value in the masks is a class (setting: classes).")
+        return {key: Tag("", None, None) for key in sorted(pixels) if key != void}  # type: ignore[type-var]
+    others = f" The ids also fit {' and '.join(fits[1:])}." if fits[1:] and encoding == "red" else ""
+    notes.append(f"Assumed {TITLES[fits[0]]}, classes={fits[0]}.{others}")
+    return _keyed(TAG_SETS[fits[0]], encoding)
+
+
+def _carla_colours(pixels: Counter[Key]) -> list[str]:
+    """The CARLA palette that explains most pixels, if it explains enough to be no accident."""
+    palettes = {name: _keyed(TAG_SETS[name], "colour") for name in CARLA_SETS}
+    best = max(palettes, key=lambda name: _coverage(palettes[name], pixels))
+    # Black and pure red or blue are in every hand-made palette.
+    telling = [key for key in pixels if key in palettes[best] and isinstance(key, tuple) and set(key) - {0, 255}]
+    share = _coverage(palettes[best], pixels)
+    return [best] if share >= 0.8 and len(telling) >= (2 if share == 1 else 3) else []
+
+
+def _carla_ids(pixels: Counter[Key]) -> list[str]:
+    """The tag sets that hold every id, likeliest first."""
+    top = max((key for key in pixels if isinstance(key, int) and key < 30), default=0)
+    fits = [name for name in ("carla13", "carla23", "carla29") if top < len(TAG_SETS[name])] or ["carla30"]
+    # Road is 7 and sky 0 or 13 in the older sets. In the 29, 7 is a traffic light, road is 1 and sky is 11.
+    if "carla29" in fits and pixels[7] * 10 < min(pixels[1], pixels[11]):
+        fits.sort(key=lambda name: name != "carla29")
+    return fits
+
+
+def _ignored(names: list[str] | None, tags: dict[Key, Tag], pixels: Counter[Key]) -> set[Key]:
+    known = {_text(key): key for key in (*tags, *pixels)} | {fold(tag.name): key for key, tag in tags.items()}
+    for name in names or ():
+        if fold(name) not in known:
+            raise InputError(
+                f"ignore={name} is no class name and no mask value. {suggest(name, filter(None, known))} "
+                "Write several ids as [0,1,2]."
+            )
+    return {known[fold(name)] for name in names or ()}
+
+
+def _text(key: Key) -> str:
+    return str(key) if isinstance(key, int) else ",".join(map(str, key))
+
+
+def _spread_colour(position: int) -> Colour:
+    red, green, blue = colorsys.hsv_to_rgb(position * 0.618 % 1, 0.65, 0.95 - 0.25 * (position % 3))
+    return int(red * 255), int(green * 255), int(blue * 255)

@@ -1,0 +1,127 @@
+"""`dataset_splits.json`: the fixed crops of each split, which every device reads."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from segbench_lib._errors import InputError
+from segbench_lib._files import write_json
+from segbench_lib.data._classes import IGNORE
+from segbench_lib.data._folders import built_once
+from segbench_lib.data._pictures import in_threads
+from segbench_lib.data._store import Store
+from segbench_lib.records._folder import read
+from segbench_lib.records._result import DataInfo, Stored
+
+SPLITS_FORMAT = 1
+FILE_NAME = "dataset_splits.json"
+SplitName = Literal["train", "val", "test"]
+
+
+class Split(Stored):
+    count: int
+    crops: list[tuple[int, int, int, int]]  # frame, the crop's number in it, top row, left column
+
+
+class SplitsFile(Stored):
+    format: int = SPLITS_FORMAT
+    store: str  # the folder of the frames, beside this file's
+    info: DataInfo
+    splits: dict[str, Split]
+
+
+class Dataset:
+    """Prepared data: `info` describes it, and `batch` cuts crops from the memory-mapped frames."""
+
+    def __init__(self, folder: Path):
+        content = read(folder / FILE_NAME, SplitsFile)
+        self.folder, self.info = folder, content.info
+        self._store = Store(folder.parent / content.store)
+        if not self._store.is_whole():
+            raise InputError(f"The frames in {self._store.folder} are incomplete. Prepare the data again.")
+        self._crops = {name: split.crops for name, split in content.splits.items()}
+
+    def size(self, split: str) -> int:
+        return len(self._crops[split])
+
+    def batch(self, split: str, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """uint8 images [N, H, W, 3] and labels [N, H, W]. A number below 0 is filler, with no labels."""
+        height, width = self.info.crop_height, self.info.crop_width
+        images = np.empty((len(numbers), height, width, 3), np.uint8)
+        labels = np.empty((len(numbers), height, width), np.uint8)
+        for at, number in enumerate(numbers):
+            frame, _, top, left = self._crops[split][max(number, 0)]
+            image, label = (plane[top : top + height, left : left + width] for plane in self._store.frame(frame))
+            if label.shape != (height, width):  # a frame smaller than the crop
+                images[at], labels[at] = 0, IGNORE
+            images[at, : label.shape[0], : label.shape[1]] = image
+            labels[at, : label.shape[0], : label.shape[1]] = label if number >= 0 else IGNORE
+        return images, labels
+
+    def class_pixels(self, split: str) -> np.ndarray:
+        """Pixels of each class in a split's crops, counted on the host."""
+        counts = np.zeros(256, np.int64)
+        for number in range(self.size(split)):
+            counts += Image.fromarray(self.batch(split, [number])[1][0]).histogram()
+        return counts[: len(self.info.classes)]
+
+    def colours(self, labels: np.ndarray) -> np.ndarray:
+        """Labels in their classes' colours. Ignored pixels are white."""
+        palette = np.full((256, 3), 255, np.uint8)
+        palette[: len(self.info.classes)] = [info.colour for info in self.info.classes]
+        return palette[labels]
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
+        return Dataset, (self.folder,)
+
+    def __repr__(self) -> str:
+        info = self.info
+        sizes = ", ".join(f"{count:,} {name}" for name, count in info.samples.items())
+        return (
+            f"{info.name}: {info.frames:,} frames, {len(info.classes)} classes; crops {info.crop_height} high and "
+            f"{info.crop_width} wide ({sizes}); fingerprint {info.fingerprint}"
+        )
+
+
+def open_dataset(folder: str | Path) -> Dataset:
+    """The prepared data in a folder that holds a dataset_splits.json."""
+    return Dataset(Path(folder))
+
+
+def export_crops(dataset: Dataset) -> Path:
+    """Write the crops as PNG files, named and listed as the study's were. Returns their folder."""
+    info = dataset.info
+    name = f"cropped_{info.crop_height}x{info.crop_width}"
+    colours = Counter(found.colour for found in info.classes)
+    if len(colours) < len(info.classes):
+        raise InputError("Two classes share a colour, so colour masks would merge them. Give each its own in the table.")
+    unused = next(colour for level in range(256) if (colour := (level,) * 3) not in colours)
+
+    def build(folder: Path) -> None:
+        def write(item: tuple[str, int]) -> None:
+            images, labels = dataset.batch(item[0], [item[1]])
+            mask = np.where(labels[0, ..., None] == IGNORE, np.array(unused, np.uint8), dataset.colours(labels[0]))
+            for pixels, file in zip((images[0], mask), crop_files(dataset, *item), strict=True):
+                Image.fromarray(pixels).save(folder / file, compress_level=3)
+
+        for inner in ("images", "masks"):
+            (folder / inner).mkdir()
+        list(in_threads(write, [(split, at) for split in info.samples for at in range(dataset.size(split))]))
+        splits = {}
+        for split, count in info.samples.items():
+            files = [crop_files(dataset, split, at) for at in range(count)]
+            images, masks = ([f"{name}/{pair[side]}" for pair in files] for side in (0, 1))
+            splits[split] = {"images": images, "masks": masks, "count": count}
+        config = {"image_height": info.crop_height, "image_width": info.crop_width, "num_classes": len(colours)}
+        listing = {"config": config, "classes": list(colours), "splits": splits}
+        write_json(folder / FILE_NAME, listing | {"total_samples": sum(info.samples.values())})
+
+    return built_once(dataset.folder / name, build)
+
+
+def crop_files(dataset: Dataset, split: str, number: int) -> tuple[str, str]:
+    frame, crop, _, _ = dataset._crops[split][number]
+    return f"images/img_{frame}_{crop}.png", f"masks/mask_{frame}_{crop}.png"

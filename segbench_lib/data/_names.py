@@ -1,0 +1,59 @@
+"""What file and folder names say: their words, their role and their split."""
+
+import re
+import unicodedata
+from functools import lru_cache
+from pathlib import PurePath
+
+_MASK = re.compile(r"masks?|.*annot.*|anns?|label(s|ids?|l?ed)?|lbls?|(sem)?seg(s|ment.*)?|semantic.*|gts?|(ground)?truths?|targets?|trimaps?")
+_IMAGE = re.compile(r"(jpeg)?images?|imgs?|rgb.?|photos?|raw|inputs?|frames?|pictures?")
+# Folders that datasets keep beside the real thing: other sensors, instance masks and previews.
+_ASIDE = re.compile(r"depth.*|disparity|normals?|flow|inst(ance.*)?|objects?|panoptic|vi[sz](uali[sz].*)?|overlays?|previews?|thumb.*")
+_SPLIT = re.compile(r"(train|val|test)(ing|id|idation)?(annot.*|set|data|images?|imgs?|masks?|labels?)?\d*")
+
+
+def fold(text: str) -> str:
+    """One spelling for names that differ only in case, or in how macOS stores accents."""
+    return unicodedata.normalize("NFC", text).casefold()
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", fold(text))
+
+
+@lru_cache(maxsize=4096)
+def camel_words(text: str) -> tuple[str, ...]:
+    return tuple(words(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)))
+
+
+def fine_words(text: str) -> list[str]:
+    """Also cut between letters and digits, and drop leading zeros: img007 gives img and 7."""
+    parts = [part for word in camel_words(text) for part in re.findall(r"\d+|\D+", word)]
+    return [part.lstrip("0") or "0" if part.isdigit() else part for part in parts]
+
+
+def says_mask(word: str) -> bool:
+    return bool(_MASK.fullmatch(word))
+
+
+def says_image(word: str) -> bool:
+    return bool(_IMAGE.fullmatch(word))
+
+
+def says_aside(word: str) -> bool:
+    return bool(_ASIDE.fullmatch(word))
+
+
+@lru_cache(maxsize=4096)
+def split_of(folder: PurePath) -> str | None:
+    """'train', 'val' or 'test', from the innermost folder that names exactly one of them."""
+    for part in reversed(folder.parts):
+        found = {match[1] for word in camel_words(part) if (match := _SPLIT.fullmatch(word))}
+        if len(found) == 1:
+            return found.pop()
+    return None
+
+
+def natural_order(path: str) -> list[tuple[int, str]]:
+    """frame9 before frame10."""
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", fold(path))]

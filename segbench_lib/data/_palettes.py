@@ -1,0 +1,106 @@
+"""Known label sets. The ids and colours are those of the CARLA simulator and of Cityscapes."""
+
+from dataclasses import dataclass
+
+Colour = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Tag:
+    name: str
+    id: int | None
+    colour: Colour | None
+
+
+def _numbered(colours: dict[str, Colour]) -> list[Tag]:
+    return [Tag(name, number, colour) for number, (name, colour) in enumerate(colours.items())]
+
+
+_CARLA_23: dict[str, Colour] = {
+    "unlabeled": (0, 0, 0),
+    "building": (70, 70, 70),
+    "fence": (100, 40, 40),
+    "other": (55, 90, 80),
+    "pedestrian": (220, 20, 60),
+    "pole": (153, 153, 153),
+    "road line": (157, 234, 50),
+    "road": (128, 64, 128),
+    "sidewalk": (244, 35, 232),
+    "vegetation": (107, 142, 35),
+    "vehicle": (0, 0, 142),
+    "wall": (102, 102, 156),
+    "traffic sign": (220, 220, 0),
+    "sky": (70, 130, 180),
+    "ground": (81, 0, 81),
+    "bridge": (150, 100, 100),
+    "rail track": (230, 150, 140),
+    "guard rail": (180, 165, 180),
+    "traffic light": (250, 170, 30),
+    "static": (110, 190, 160),
+    "dynamic": (170, 120, 50),
+    "water": (45, 60, 150),
+    "terrain": (145, 170, 100),
+}
+_CARLA_13 = dict(list(_CARLA_23.items())[:13]) | {"fence": (190, 153, 153), "other": (250, 170, 160)}
+_CARLA_29: dict[str, Colour] = {
+    "unlabeled": (0, 0, 0),
+    "road": (128, 64, 128),
+    "sidewalk": (244, 35, 232),
+    "building": (70, 70, 70),
+    "wall": (102, 102, 156),
+    "fence": (190, 153, 153),
+    "pole": (153, 153, 153),
+    "traffic light": (250, 170, 30),
+    "traffic sign": (220, 220, 0),
+    "vegetation": (107, 142, 35),
+    "terrain": (152, 251, 152),
+    "sky": (70, 130, 180),
+    "pedestrian": (220, 20, 60),
+    "rider": (255, 0, 0),
+    "car": (0, 0, 142),
+    "truck": (0, 0, 70),
+    "bus": (0, 60, 100),
+    "train": (0, 80, 100),
+    "motorcycle": (0, 0, 230),
+    "bicycle": (119, 11, 32),
+    "static": (110, 190, 160),
+    "dynamic": (170, 120, 50),
+    "other": (55, 90, 80),
+    "water": (45, 60, 150),
+    "road line": (157, 234, 50),
+    "ground": (81, 0, 81),
+    "bridge": (150, 100, 100),
+    "rail track": (230, 150, 140),
+    "guard rail": (180, 165, 180),
+}
+_NOT_IN_STUDY = ("unlabeled", "other", "guard rail")
+# The 19 classes that Cityscapes evaluates, by labelId. CARLA's 29 tags took their colours.
+_CITYSCAPES_IDS = {
+    "road": 7, "sidewalk": 8, "building": 11, "wall": 12, "fence": 13, "pole": 17, "traffic light": 19,
+    "traffic sign": 20, "vegetation": 21, "terrain": 22, "sky": 23, "pedestrian": 24, "rider": 25, "car": 26,
+    "truck": 27, "bus": 28, "train": 31, "motorcycle": 32, "bicycle": 33,
+}  # fmt: skip
+
+TAG_SETS: dict[str, list[Tag]] = {
+    "study": sorted(
+        (tag for tag in _numbered(_CARLA_23) if tag.name not in _NOT_IN_STUDY), key=lambda tag: tag.colour or ()
+    ),
+    "carla13": _numbered(_CARLA_13),
+    "carla13-0.8": _numbered(_CARLA_13 | {"other": (72, 0, 90), "vehicle": (0, 0, 255)}),
+    "carla23": _numbered(_CARLA_23),
+    "carla29": _numbered(_CARLA_29),
+    "carla30": _numbered(_CARLA_29 | {"rock": (180, 130, 70)}),
+    "cityscapes": [
+        Tag(name.replace("pedestrian", "person"), number, _CARLA_29[name]) for name, number in _CITYSCAPES_IDS.items()
+    ],
+}
+CARLA_SETS = [name for name in TAG_SETS if name != "cityscapes"]
+TITLES = {
+    "study": "the study's 20 CARLA classes",
+    "carla13": "CARLA's 13 tags (up to 0.9.9)",
+    "carla13-0.8": "CARLA's 13 tags (0.8 colours)",
+    "carla23": "CARLA's 23 tags (0.9.10 to 0.9.13)",
+    "carla29": "CARLA's 29 tags (0.9.14 and later)",
+    "carla30": "CARLA's 29 tags and the later 'rock'",
+    "cityscapes": "the 19 evaluated Cityscapes classes",
+}

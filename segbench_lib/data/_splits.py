@@ -1,0 +1,138 @@
+"""Fixing the crops, and dealing them into training, validation and test."""
+
+import math
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from segbench_lib._errors import InputError, some
+from segbench_lib._files import digest, write_json
+from segbench_lib.data._dataset import FILE_NAME, Dataset, Split, SplitsFile
+from segbench_lib.data._folders import built_once
+from segbench_lib.data._layout import SPLITS
+from segbench_lib.data._leakage import Crop, measure_leakage
+from segbench_lib.data._names import natural_order
+from segbench_lib.data._store import Frame, Store
+from segbench_lib.params import Params
+from segbench_lib.records._result import DataInfo
+
+HELD_OUT = 0.15  # of the frames, for validation and again for test
+NEAR_DUPLICATE_LIMIT = 0.1  # split=auto turns to sequences when more test frames than this have a twin
+_VERSION = 1
+
+
+def split(store: Store, params: Params) -> Dataset:
+    """Write dataset_splits.json for these frames, once, and open it."""
+    settings = [params.crop_height, params.crop_width, params.crops_per_frame, params.data_seed]
+    key = digest(_VERSION, store.folder.name, settings, params.split, params.keep_given_splits)
+
+    def build(folder: Path) -> None:
+        write_json(folder / FILE_NAME, _splits_file(store, params).model_dump(mode="json"))
+
+    return Dataset(built_once(store.folder.parent / key, build))
+
+
+def fix_crops(sizes: list[tuple[int, int]], height: int, width: int, per_frame: int, seed: int) -> list[Crop]:
+    """Corners drawn as the study drew them, so that its crops come out again."""
+    draw, crops = random.Random(seed), []
+    for frame, (frame_height, frame_width) in enumerate(sizes):
+        has_room = frame_height > height or frame_width > width
+        for number in range(per_frame if has_room else 1):
+            left = draw.randint(0, max(0, frame_width - width - 1))
+            top = draw.randint(0, max(0, frame_height - height - 1))
+            crops.append((frame, number, top, left))
+    return crops
+
+
+def split_crops(crops: list[Crop], seed: int) -> dict[str, list[Crop]]:
+    """The study's split: names sorted as text, then scikit-learn's train_test_split, twice."""
+
+    def cut(items: list[Crop], share: float) -> tuple[list[Crop], list[Crop]]:
+        order = np.random.RandomState(seed).permutation(len(items))
+        held = math.ceil(share * len(items))
+        return [items[at] for at in order[held:]], [items[at] for at in order[:held]]
+
+    train, rest = cut(sorted(crops, key=lambda crop: f"img_{crop[0]}_{crop[1]}.png"), 0.3)
+    val, test = cut(rest, 0.5)
+    return {"train": train, "val": val, "test": test}
+
+
+def split_frames(frames: dict[int, Frame], given: dict[int, str], in_blocks: bool, seed: int) -> dict[int, str]:
+    """The split of each frame. Given ones are kept, and a missing split is cut from the rest."""
+    pool = [number for number in frames if given.get(number, "train") == "train"]
+    if in_blocks:
+        pool.sort(key=lambda number: natural_order(frames[number].name))
+    else:
+        random.Random(seed).shuffle(pool)
+    dealt = dict.fromkeys(pool, "train") | given
+    held = max(1, round(HELD_OUT * len(pool)))
+    for name in ("test", "val"):  # in blocks, validation then stands between training and test
+        if name not in given.values():
+            dealt |= dict.fromkeys(pool[-held:], name)
+            del pool[-held:]
+    return dealt
+
+
+def _splits_file(store: Store, params: Params) -> SplitsFile:
+    index, notes = store.index, list(store.index.notes)
+    frames = {number: frame for number, frame in enumerate(index.frames) if frame.labelled}
+    if blank := [frame.name for frame in index.frames if not frame.labelled]:
+        notes.append(f"Left out {len(blank):,} frames with no labelled pixel: {some(blank, 3)}.")
+    height, width = params.crop_height, params.crop_width
+    if small := sum(frame.height < height or frame.width < width for frame in frames.values()):
+        notes.append(f"Padded {small:,} frames smaller than the crop with ignored pixels.")
+    sizes = [(frame.height, frame.width) for frame in index.frames]
+    crops = [crop for crop in fix_crops(sizes, height, width, params.crops_per_frame, params.data_seed) if crop[0] in frames]
+
+    given = {number: frame.given_split for number, frame in frames.items() if frame.given_split}
+    counts = Counter(given.values())
+    has_training = counts["train"] or len(given) < len(frames)
+    if not (params.keep_given_splits and has_training and counts.keys() - {"train"}):
+        given = {}
+    method = "frame" if params.split == "auto" or (given and params.split == "crop") else params.split
+
+    def deal(how: str) -> dict[str, list[Crop]]:
+        if how == "crop":
+            dealt = split_crops(crops, params.data_seed)
+        else:
+            where = split_frames(frames, given, how == "sequence", params.data_seed)
+            dealt = {name: [crop for crop in crops if where[crop[0]] == name] for name in SPLITS}
+        if not all(dealt.values()):
+            raise InputError(
+                f"Too few frames to split: training, validation and test each need one, and there are only "
+                f"{some(frame.name for frame in frames.values())}. Add frames"
+                + (", or set keep_given_splits=false." if given else ".")
+            )
+        return dealt
+
+    dealt = deal(method)
+    leakage = measure_leakage(store, dealt, height, width)
+    if params.split == "auto" and leakage.test_frames_near_train > NEAR_DUPLICATE_LIMIT and "test" not in given.values():
+        notes.append(f"Split by frame, {leakage.test_frames_near_train:.0%} of test frames had a near-duplicate in training.")
+        method, dealt = "sequence", deal("sequence")
+        leakage = measure_leakage(store, dealt, height, width)
+    if given:
+        missing = " and ".join(name for name in ("val", "test") if name not in counts)
+        cut = f"; {missing} was missing, and is cut from train by {method}" if missing else ""
+        notes.append(f"Kept the given splits{cut} (setting: keep_given_splits).")
+        if loose := len(frames) - len(given):
+            notes.append(f"Added {loose:,} frames that lie in no given split to train.")
+    else:
+        notes.append(f"Split 70/15/15 by {method} (setting: split).")
+
+    info = DataInfo(
+        **index.model_dump(include={"name", "origin", "classes", "ignored_pixels", "unknown_pixels"}),
+        fingerprint=digest(index.fingerprint, height, width, dealt),
+        store_fingerprint=index.fingerprint,
+        frames=len(frames),
+        crop_height=height,
+        crop_width=width,
+        split="given" if given else method,
+        samples={"train": len(dealt["train"]), "val": len(dealt["val"]), "test": len(dealt["test"])},
+        leakage=leakage,
+        notes=notes,
+    )
+    splits = {name: Split(count=len(found), crops=found) for name, found in dealt.items()}
+    return SplitsFile(store=store.folder.name, info=info, splits=splits)

@@ -1,0 +1,164 @@
+"""From a profile's YAML and `--set` pairs to checked settings."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from segbench_lib._errors import InputError, suggest
+from segbench_lib._files import project_folder, read_text, shipped, shipped_folder
+from segbench_lib.params import _sections
+from segbench_lib.params._schema import PROFILE_FORMAT, Params
+
+MAX_FILE_BYTES = 2**20
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "sweep": _sections.Sweep,
+    "tune": _sections.Tune,
+    "space": _sections.Dimension,
+    "environments": _sections.Environment,
+    "cluster": _sections.Cluster,
+    "devices": _sections.Job,
+}
+_TEXT_KEYS = ("data", "images", "masks", "classes", "hardware_table", "name")
+
+
+def load(
+    profile: str | Path = "quick",
+    overrides: Mapping[str, Any] | None = None,
+    workdir: str | Path | None = None,
+) -> Params:
+    """Settings from a profile's name or file, with `overrides` on top (dotted keys reach into sections)."""
+    path = profile_path(profile)
+    values = _read_profile(path, seen=())
+    values.setdefault("name", path.stem)
+    for key, value in (overrides or {}).items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        # A dotted key changes one dimension of the search space; a whole `space` replaces it.
+        values = _merge(values, value, replace_space=not key.startswith("tune.space."))
+    values["workdir"] = _absolute(workdir or values.get("workdir") or ".")
+    for key in ("data", "hardware_table"):
+        if isinstance(values.get(key), str | Path) and not str(values[key]).startswith("kaggle:"):
+            values[key] = str(_absolute(values[key]))
+    try:
+        return Params.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, f"Settings of profile '{path.stem}'")) from None
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` texts from the command line."""
+    values = {}
+    for pair in pairs:
+        key, sign, text = (part.strip() for part in pair.partition("="))
+        if not sign or not key:
+            raise InputError(f"--set takes KEY=VALUE, as in --set epochs=3, but got '{pair}'.")
+        is_structure = text.startswith(("[", "{")) and key not in _TEXT_KEYS
+        values[key] = parse_yaml(text, f"--set {key}") if is_structure else _scalar(text)
+    return values
+
+
+def profile_path(profile: str | Path) -> Path:
+    given = _absolute(profile)
+    if given.is_file():
+        return given
+    if re.fullmatch(r"[^/.]+", str(profile)):
+        if (path := shipped("params", f"{profile}.yaml")).is_file():
+            return path
+        folders = (project_folder() / "params", shipped_folder("params"))
+        names = {file.stem for folder in folders for file in folder.glob("*.yaml")} - {"hardware"}
+        raise InputError(f"There is no profile '{profile}'. {suggest(str(profile), sorted(names))}")
+    raise InputError(f"There is no parameter file {given}.")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    values = parse_yaml(read_text(path, MAX_FILE_BYTES), str(path))
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold lines of the form 'key: value'.")
+    return values or {}
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """YAML whose scalars stay text for pydantic to convert, so 1e-4 is a number and 010 is ten."""
+    text = re.sub(r"[\t\xa0]", " ", text)  # editors and web pages put these where YAML wants spaces
+    budget = 100_000  # aliases can unfold a small file without bound
+
+    def convert(node: yaml.Node) -> Any:
+        nonlocal budget
+        if (budget := budget - 1) < 0:
+            raise InputError(f"{source} holds more than 100,000 values.")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if node.style else _scalar(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item) for item in node.value]
+        values: dict[str, Any] = {}
+        for key, value in node.value:
+            if str(key.value) in values:
+                raise InputError(f"{source}, line {key.start_mark.line + 1}: '{key.value}' is given twice.")
+            values[str(key.value)] = convert(value)
+        return {**values.pop("<<", {}), **values}
+
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        return None if root is None else convert(root)
+    except (yaml.YAMLError, RecursionError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        raise InputError(f"{source}{where} is not valid YAML: {getattr(error, 'problem', error)}.") from None
+
+
+def explain(error: ValidationError, subject: str) -> str:
+    """Pydantic's findings, one line each, with a suggestion where one exists."""
+    lines = []
+    for problem in error.errors()[:8]:
+        keys = [str(part) for part in problem["loc"] if not isinstance(part, int) and "[" not in part]
+        key, value = ".".join(keys), problem["input"]
+        if problem["type"] == "extra_forbidden":
+            section = next((_SECTIONS[part] for part in reversed(keys[:-1]) if part in _SECTIONS), Params)
+            known = section.model_fields if error.title == "Params" else ()
+            hint = suggest(keys[-1], known) if known else ""
+            lines.append(f"unknown key '{key}'. {hint if len(hint) < 200 else 'See docs/parameters.md.'}")
+        elif problem["type"] == "literal_error":
+            choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+            lines.append(f"{key} cannot be {value!r}. {suggest(str(value), choices)}")
+        elif key:
+            shown = "be left out" if problem["type"] == "missing" else f"be {value!r:.60}"
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+            lines.append(f"{key} cannot {shown}: {reason}{'.' * reason[-1:].isalnum()}")
+        else:
+            lines.append(problem["msg"].removeprefix("Value error, ") + ".")
+    return f"{subject}: " + "\n  ".join(dict.fromkeys(lines))
+
+
+def _read_profile(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
+    if path in seen:
+        raise InputError(f"{path} extends itself.")
+    values = read_yaml(path)
+    if str(values.get("format")).isdigit() and int(values["format"]) > PROFILE_FORMAT:
+        raise InputError(f"{path} has format {values['format']}, newer than this segbench reads. Upgrade segbench.")
+    if (base := values.pop("extends", None)) is None:
+        return values
+    beside = path.parent / str(base)
+    inherited = _read_profile(beside.resolve() if beside.is_file() else profile_path(str(base)), (*seen, path))
+    inherited.pop("name", None)
+    return _merge(inherited, values)
+
+
+def _merge(base: dict[str, Any], over: dict[str, Any], replace_space: bool = True) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        whole = not both or (key == "space" and replace_space)
+        merged[key] = value if whole else _merge(base[key], value, replace_space)
+    return merged
+
+
+def _scalar(text: str) -> str | None:
+    return None if text.lower() in ("", "~", "null", "none") else text
+
+
+def _absolute(path: str | Path) -> Path:
+    return (project_folder() / Path(path).expanduser()).resolve()

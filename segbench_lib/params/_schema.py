@@ -1,0 +1,117 @@
+"""Every setting, with its default and its limits. docs/parameters.md explains each."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from segbench_lib.params._sections import Cluster, Environment, Sweep, Tune
+from segbench_lib.params._types import Count, ModelName, Positive, Seed, Settings, Several, Side
+
+PROFILE_FORMAT = 1
+
+
+def _switch(value: Any) -> Any:
+    words = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
+    return words.get(str(value).lower(), str(value).lower())
+
+
+def _as_texts(value: Any) -> Any:
+    """Mask values. A colour has commas of its own, so only a triple of numbers is left whole."""
+    if isinstance(value, list):
+        return [",".join(map(str, item)) if isinstance(item, list) else str(item) for item in value]
+    parts = [part.strip() for part in str(value).split(",")]
+    return [",".join(parts)] if len(parts) == 3 and all(map(str.isdigit, parts)) else parts
+
+
+Switch = Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)]
+
+
+class DataSettings(Settings):
+    """What to read and how to cut it. Records know these through the data's fingerprint."""
+
+    data: str | None = None
+    generated_frames: Annotated[int, Field(ge=3, le=100_000)] = 100
+    generated_height: Side = 150
+    generated_width: Side = 200
+    images: str | None = None
+    masks: str | None = None
+    mask_encoding: Literal["auto", "colour", "index", "red"] = "auto"
+    classes: str = "auto"
+    ignore: Annotated[list[str], BeforeValidator(_as_texts)] | None = None
+    frame_height: Side | None = 150
+    crop_height: Side = 96
+    crop_width: Side = 128
+    crops_per_frame: Annotated[int, Field(ge=1, le=1000)] = 5
+    split: Literal["frame", "sequence", "crop", "auto"] = "frame"
+    keep_given_splits: bool = True
+    data_seed: Seed = 42
+    export_crops: bool = False
+
+
+class TrainingSettings(Settings):
+    """What is trained. Runs are ranked together only when these and the data agree."""
+
+    model: ModelName = "unet"
+    width: Annotated[int, Field(ge=2, le=256)] | None = 8
+    epochs: Annotated[int, Field(ge=1, le=10_000)] = 6
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 8
+    learning_rate: Positive = 5e-3
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    warmup_epochs: Annotated[float, Field(ge=0)] = 0.0
+    schedule: Literal["plateau", "cosine", "constant"] = "plateau"
+
+
+class MeasuringSettings(Settings):
+    """How a run is executed and measured. A change reruns it."""
+
+    workers: Annotated[int, Field(ge=0, le=256)] = 8
+    compile: Switch = "auto"
+    autotune: Switch = "auto"
+    probe_steps: Annotated[int, Field(ge=3, le=10_000)] = 10
+    latency_seconds: Positive = 0.5
+    trace: bool = False
+
+
+class Params(DataSettings, TrainingSettings, MeasuringSettings):
+    """A profile's settings. Build one with `load`."""
+
+    format: Annotated[int, Field(ge=1, le=PROFILE_FORMAT)] = PROFILE_FORMAT
+    name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^/\\.\x00-\x1f][^/\\\x00-\x1f]*$")] = "quick"
+    workdir: Path = Path()
+    seeds: Several[Seed] = [1, 2, 3]
+    recipes: Several[Literal["reference", "tuned"]] = ["reference", "tuned"]
+    devices: Several[str] | None = None
+    skip_cpu: bool = False
+    cards: Several[Annotated[int, Field(ge=1, le=4096)]] = [1]
+    target_miou: Annotated[float, Field(gt=0, le=1)] | None = None
+    hardware_table: str | None = None
+    sweep: Sweep = Sweep()
+    tune: Tune = Tune()
+    environments: dict[str, Environment] = {}
+    cluster: Cluster | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.crop_height % 16 or self.crop_width % 16:
+            raise ValueError(
+                f"the crop is {self.crop_height} by {self.crop_width}, but the networks halve it four times. "
+                "Make crop_height and crop_width multiples of 16"
+            )
+        if uneven := [cards for cards in self.cards if self.batch_size % cards]:
+            raise ValueError(f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it")
+        return self
+
+    @property
+    def results_folder(self) -> Path:
+        return self.workdir / "executed" / self.name
+
+    def pick(self, *groups: type[Settings]) -> dict[str, Any]:
+        """The settings of some groups, as plain JSON values."""
+        return self.model_dump(mode="json", include={key for group in groups for key in group.model_fields})
+
+    def changed(self, **values: Any) -> "Params":
+        """A checked copy with other values."""
+        return Params.model_validate(self.model_dump() | values)

@@ -1,0 +1,62 @@
+"""Reading and writing records in `executed/<profile>/`. Nothing here overwrites or deletes one."""
+
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from segbench_lib._errors import InputError
+from segbench_lib._files import check_format, read_json, write_json
+from segbench_lib.records._result import Result
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def run_name(device: str, recipe: str, seed: int, cards: int = 1) -> str:
+    return f"{device_slug(device)}{f'_x{cards}' if cards > 1 else ''}_{recipe}_seed{seed}"
+
+
+def device_slug(device: str) -> str:
+    return re.sub(r"[^\w-]", "", device)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def read_result(path: str | Path) -> Result:
+    """A `results_<run>.json` file. A damaged one, or one from a later release, is refused by name."""
+    return read(Path(path), Result)
+
+
+def read(path: Path, kind: type[M]) -> M:
+    content = read_json(path)
+    check_format(path, content, kind.model_fields["format"].default)
+    return validate(path, content, kind)
+
+
+def validate(path: Path, content: Any, kind: type[M]) -> M:
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its content"
+        raise InputError(f"{path} is damaged: {where}: {first['msg'].lower()}.") from None
+
+
+def write(path: Path, record: BaseModel) -> Path:
+    if path.exists():
+        set_aside(path)
+    write_json(path, record.model_dump(mode="json"))
+    return path
+
+
+def set_aside(*paths: Path) -> None:
+    """Move files that belong together, the record first, into one new folder under `superseded/`."""
+    folder = paths[0].parent / "superseded" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    for path in paths:
+        if path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            path.rename(folder / path.name)

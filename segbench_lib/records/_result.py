@@ -1,0 +1,272 @@
+"""`results_<run>.json`: everything that one training run measured. What was not measured is None."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+RESULT_FORMAT = 1
+Positive = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=0)]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+
+class Recipe(Stored):
+    """How a device executes the network. The defaults are the study's, less anything vendor-specific."""
+
+    model_config = ConfigDict(frozen=True)
+
+    label: str = "reference"
+    precision: Precision = "fp32"  # "tf32" is fp32 storage with TF32 convolutions, as on the study's A100
+    channels_last: bool = False
+    deterministic: bool = True
+    kernel_search: bool = False
+    fused_optimizer: bool = False
+    compiler: str | None = None
+    graphs: bool = False
+    step_marks: bool = False
+    skip_bias: bool = False
+    pad_channels: bool = False
+    fold_norm: bool = False
+    fuse_relu: bool = False
+    static_shapes: bool = False
+    feed: Literal["loader", "resident"] = "loader"
+    workers: Count = 0
+    pin_memory: bool = False
+
+    def but(self, **changes: Any) -> "Recipe":
+        return self.model_copy(update=changes)
+
+
+class Parity(Stored):
+    """Relative L2 error against float64 on the CPU. An error of None was not a finite number."""
+
+    output_error: Amount | None
+    gradient_error: Amount | None
+    inference_error: Amount | None
+    output_tolerance: Positive
+    gradient_tolerance: Positive
+
+    @property
+    def passed(self) -> bool:
+        limits = (self.output_tolerance, self.gradient_tolerance, self.output_tolerance)
+        errors = (self.output_error, self.gradient_error, self.inference_error)
+        return all(error is not None and error <= limit for error, limit in zip(errors, limits, strict=True))
+
+
+class Candidate(Stored):
+    """One of the settings that `tuned` timed on the device."""
+
+    recipe: Recipe
+    step_ms: Positive | None = None
+    inference_ms: Positive | None = None
+    problem: str | None = None
+
+
+class Identity(Stored):
+    name: str
+    device: str
+    recipe: str
+    seed: int
+    cards: Annotated[int, Field(ge=1)] = 1
+    key: str  # of the settings, data and code: equal keys mean an equal experiment
+    finished_at: str
+
+
+class Environment(Stored):
+    hardware: str
+    kind: Literal["cpu", "accelerator"]
+    driver: str | None = None
+    host_cpu: str
+    host_cores: int
+    threads: int
+    system: str
+    versions: dict[str, str]
+    switches: dict[str, bool | str] = {}  # read back from the library, not copied from the recipe
+    commit: str | None = None
+    code: str
+
+
+class ClassInfo(Stored):
+    name: str
+    value: int | str  # an id, or a colour as "R,G,B"
+    colour: tuple[int, int, int]
+    pixels: Count
+
+
+class Leakage(Stored):
+    test_pixels_in_train: Share | None  # None where crops came ready-made, with their positions unknown
+    test_crops_sharing_frame: Share
+    test_frames_near_train: Share
+
+
+class DataInfo(Stored):
+    name: str
+    origin: Literal["generated", "files", "kaggle"]
+    fingerprint: str  # of the frames, crops and split
+    store_fingerprint: str  # of the frames and labels alone
+    frames: Count
+    classes: Annotated[list[ClassInfo], Field(min_length=1)]
+    ignored_pixels: Count
+    unknown_pixels: Count
+    crop_height: Count
+    crop_width: Count
+    split: str
+    samples: dict[Literal["train", "val", "test"], Annotated[int, Field(ge=1)]] = Field(min_length=3)
+    leakage: Leakage
+    notes: list[str] = []
+
+
+class ModelInfo(Stored):
+    name: str
+    parameters: Count
+    size_bytes: Count
+    forward_flops: Amount | None  # of one sample
+    train_flops: Amount | None
+
+
+class Means(Stored):
+    mean_iou: Share
+    precision: Share
+    recall: Share
+    f1: Share
+
+
+class Scores(Means):
+    loss: float
+    pixel_accuracy: Share
+
+
+class TestScores(Scores):
+    all_classes: Means  # the study's convention: a class absent from truth and prediction scores 0
+    per_class_iou: list[Share | None]
+    confusion: list[list[Count]]
+    ignored_pixels: Count
+    best_epoch: int
+
+
+class Epoch(Stored):
+    epoch: int
+    train: Scores
+    val: Scores
+    learning_rate: float
+    samples: Annotated[int, Field(ge=1)]
+    train_s: Positive
+    data_wait_s: Amount
+    val_s: Amount
+    elapsed_s: Positive  # training, validation and checkpoints since the first step
+
+
+class Spread(Stored):
+    mean: Positive
+    median: Positive
+    min: Positive
+    max: Positive
+    count: int
+
+
+class Timing(Stored):
+    total_s: Positive
+    parts_s: dict[str, Amount]
+    batch_size: Annotated[int, Field(ge=1)]
+    train_samples_per_s: Positive
+    test_samples_per_s: Positive
+    step_ms: Spread
+    window_step_ms: Positive  # many steps under one clock, ended by reading a result back
+    matrix_tflops: Positive | None
+    resumed_at_epochs: list[int]
+
+
+class PhaseMemory(Stored):
+    peak_allocated_bytes: Count | None
+    average_allocated_bytes: Count | None
+    peak_reserved_bytes: Count | None
+
+
+class Memory(PhaseMemory):
+    """The top-level figures are those of training."""
+
+    kind: Literal["allocator", "pool", "process"]
+    capacity_bytes: Count | None
+    headroom_bytes: int | None
+    resident_data_bytes: Count
+    phases: dict[str, PhaseMemory]
+
+
+class Latency(Stored):
+    batch_size: Annotated[int, Field(ge=1)]
+    with_transfer: bool
+    samples_per_s: Positive
+    p50_ms: Positive | None
+    p90_ms: Positive | None
+    p99_ms: Positive | None
+    latencies_ms: Annotated[list[Positive], Field(min_length=1)]
+
+
+class PowerReading(Stored):
+    at_s: Amount
+    power_w: Amount | None
+    clock_mhz: Amount | None
+    throttled: bool | None
+
+
+class Energy(Stored):
+    scope: Literal["card only"] = "card only"
+    source: str
+    train_j: Amount | None
+    readings: list[PowerReading]
+
+
+class Prediction(Stored):
+    label: str
+    pixel_accuracy: Share
+    panels_png: str  # base64: the crop, its labels and the prediction, side by side
+
+
+class Kernel(Stored):
+    name: str
+    share: Share
+    ms_per_step: Amount
+
+
+class Result(Stored):
+    format: int = RESULT_FORMAT
+    run: Identity
+    params: dict[str, bool | int | float | str | None]
+    recipe: Recipe
+    candidates: list[Candidate] = []
+    environment: Environment
+    data: DataInfo
+    model: ModelInfo
+    history: Annotated[list[Epoch], Field(min_length=1)]
+    timing: Timing
+    memory: Memory
+    test: TestScores
+    inference: list[Latency] = []
+    parity: Parity | None = None
+    energy: Energy | None = None
+    predictions: list[Prediction] = []
+    kernels: list[Kernel] = []
+    notes: list[str] = []
+
+    @model_validator(mode="after")
+    def _scores_cover_the_classes(self) -> Self:
+        sizes = {len(self.test.confusion), len(self.test.per_class_iou), *map(len, self.test.confusion)}
+        if sizes != {len(self.data.classes)}:
+            raise ValueError("the test scores do not match the list of classes")
+        return self
+
+
+class Failure(Stored):
+    """`failed_<run>.json`: a run that did not finish."""
+
+    format: int = RESULT_FORMAT
+    name: str
+    key: str
+    reason: str
+    notebook: str
