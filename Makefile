@@ -22,7 +22,7 @@ endif
 PY = "$${MAKE_PYTHON:-.venv/bin/python}"
 WHERE = $${MAKE_PROFILE:+--profile "$$MAKE_PROFILE"} $${MAKE_WORKDIR:+--workdir "$$MAKE_WORKDIR"}
 OPTIONS = $(WHERE) $${MAKE_DATA:+--data "$$MAKE_DATA"} $${MAKE_DEVICES:+--devices "$$MAKE_DEVICES"} \
-	$${MAKE_SET:+--set $$MAKE_SET}
+	$$(for pair in $$MAKE_SET; do printf ' --set=%s' "$$pair"; done)
 
 report sweep tune all: install
 	@set -f; exec $(PY) -m segbench_lib $@ $(OPTIONS)

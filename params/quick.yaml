@@ -3,9 +3,9 @@
 format: 1
 
 data: null            # a folder, a zip or kaggle:owner/slug; null generates street scenes
-frame_height: 150     # taller frames are scaled down to this
-crop_height: 96
-crop_width: 128
+frame_height: 96      # taller frames are scaled down to this
+crop_height: 64
+crop_width: 96
 crops_per_frame: 5
 split: frame
 

@@ -8,6 +8,10 @@ class InputError(Exception):
     """Refused input. The message names the cause and the remedy. The command line exits with 2."""
 
 
+class NewerFormat(InputError):
+    """A stored file from a later release. Unlike a damaged one, it must not be replaced."""
+
+
 class RunError(Exception):
     """A stage failed for a known reason, which the message gives. The command line exits with 1."""
 

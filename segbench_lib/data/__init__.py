@@ -2,7 +2,7 @@
 
 from segbench_lib.data._dataset import Dataset, export_crops, open_dataset
 from segbench_lib.data._layout import find_pairs
-from segbench_lib.data._prepare import inspect, prepare
+from segbench_lib.data._prepare import inspect, prepare, register
 from segbench_lib.data._show import show_balance, show_leakage, show_samples
 from segbench_lib.data._source import locate
 from segbench_lib.data._splits import split
@@ -17,6 +17,7 @@ __all__ = [
     "locate",
     "open_dataset",
     "prepare",
+    "register",
     "show_balance",
     "show_leakage",
     "show_samples",

@@ -44,6 +44,10 @@ class Dataset:
             raise InputError(f"The frames in {self._store.folder} are incomplete. Prepare the data again.")
         self._crops = {name: split.crops for name, split in content.splits.items()}
 
+    @property
+    def stored_bytes(self) -> int:
+        return 4 * self._store.pixel_count
+
     def size(self, split: str) -> int:
         return len(self._crops[split])
 
@@ -54,7 +58,9 @@ class Dataset:
         labels = np.empty((len(numbers), height, width), np.uint8)
         for at, number in enumerate(numbers):
             frame, _, top, left = self._crops[split][max(number, 0)]
-            image, label = (plane[top : top + height, left : left + width] for plane in self._store.frame(frame))
+            image, label = (
+                plane[top : top + height, left : left + width] for plane in self._store.frame(frame)
+            )
             if label.shape != (height, width):  # a frame smaller than the crop
                 images[at], labels[at] = 0, IGNORE
             images[at, : label.shape[0], : label.shape[1]] = image
@@ -73,6 +79,14 @@ class Dataset:
         palette = np.full((256, 3), 255, np.uint8)
         palette[: len(self.info.classes)] = [info.colour for info in self.info.classes]
         return palette[labels]
+
+    def _planes(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._store.images, self._store.labels
+
+    def _window(self, split: str, number: int) -> tuple[slice, tuple[int, int], int, int]:
+        """Where a crop lies in `_planes`: its frame's span and shape, and its corner."""
+        frame, _, top, left = self._crops[split][number]
+        return *self._store.extent(frame), top, left
 
     def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
         return Dataset, (self.folder,)
@@ -97,13 +111,17 @@ def export_crops(dataset: Dataset) -> Path:
     name = f"cropped_{info.crop_height}x{info.crop_width}"
     colours = Counter(found.colour for found in info.classes)
     if len(colours) < len(info.classes):
-        raise InputError("Two classes share a colour, so colour masks would merge them. Give each its own in the table.")
+        raise InputError(
+            "Two classes share a colour, so colour masks would merge them. Give each its own in the table."
+        )
     unused = next(colour for level in range(256) if (colour := (level,) * 3) not in colours)
 
     def build(folder: Path) -> None:
         def write(item: tuple[str, int]) -> None:
             images, labels = dataset.batch(item[0], [item[1]])
-            mask = np.where(labels[0, ..., None] == IGNORE, np.array(unused, np.uint8), dataset.colours(labels[0]))
+            mask = np.where(
+                labels[0, ..., None] == IGNORE, np.array(unused, np.uint8), dataset.colours(labels[0])
+            )
             for pixels, file in zip((images[0], mask), crop_files(dataset, *item), strict=True):
                 Image.fromarray(pixels).save(folder / file, compress_level=3)
 
@@ -115,7 +133,11 @@ def export_crops(dataset: Dataset) -> Path:
             files = [crop_files(dataset, split, at) for at in range(count)]
             images, masks = ([f"{name}/{pair[side]}" for pair in files] for side in (0, 1))
             splits[split] = {"images": images, "masks": masks, "count": count}
-        config = {"image_height": info.crop_height, "image_width": info.crop_width, "num_classes": len(colours)}
+        config = {
+            "image_height": info.crop_height,
+            "image_width": info.crop_width,
+            "num_classes": len(colours),
+        }
         listing = {"config": config, "classes": list(colours), "splits": splits}
         write_json(folder / FILE_NAME, listing | {"total_samples": sum(info.samples.values())})
 

@@ -5,10 +5,14 @@ import unicodedata
 from functools import lru_cache
 from pathlib import PurePath
 
-_MASK = re.compile(r"masks?|.*annot.*|anns?|label(s|ids?|l?ed)?|lbls?|(sem)?seg(s|ment.*)?|semantic.*|gts?|(ground)?truths?|targets?|trimaps?")
+_MASK = re.compile(
+    r"masks?|.*annot.*|anns?|label(s|ids?|l?ed)?|lbls?|(sem)?seg(s|ment.*)?|semantic.*|gts?|(ground)?truths?|targets?|trimaps?"
+)
 _IMAGE = re.compile(r"(jpeg)?images?|imgs?|rgb.?|photos?|raw|inputs?|frames?|pictures?")
 # Folders that datasets keep beside the real thing: other sensors, instance masks and previews.
-_ASIDE = re.compile(r"depth.*|disparity|normals?|flow|inst(ance.*)?|objects?|panoptic|vi[sz](uali[sz].*)?|overlays?|previews?|thumb.*")
+_ASIDE = re.compile(
+    r"depth.*|disparity|normals?|flow|inst(ance.*)?|objects?|panoptic|vi[sz](uali[sz].*)?|overlays?|previews?|thumb.*"
+)
 _SPLIT = re.compile(r"(train|val|test)(ing|id|idation)?(annot.*|set|data|images?|imgs?|masks?|labels?)?\d*")
 
 

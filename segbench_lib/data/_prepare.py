@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from segbench_lib._errors import InputError
+from segbench_lib._files import read_json, write_json
 from segbench_lib.data._dataset import Dataset, export_crops
 from segbench_lib.data._layout import find_pairs
 from segbench_lib.data._source import locate
 from segbench_lib.data._splits import split
 from segbench_lib.data._store import build_store, read_classes
-from segbench_lib.params import Params
+from segbench_lib.params._schema import DataSettings, Params
+
+POINTER = "dataset.json"
 
 
 def prepare(params: Params) -> Dataset:
@@ -16,6 +20,22 @@ def prepare(params: Params) -> Dataset:
     if params.export_crops:
         export_crops(dataset)
     return dataset
+
+
+def register(dataset: Dataset, params: Params) -> None:
+    """Note in the results folder which prepared data its runs use."""
+    pointer = {"format": 1, "id": dataset.folder.name, "settings": params.pick(DataSettings)}
+    write_json(params.results_folder / POINTER, pointer)
+
+
+def registered(params: Params) -> Dataset | None:
+    """The data last registered for these results, if it was prepared with these settings and is still there."""
+    try:
+        pointer = read_json(params.results_folder / POINTER)
+        same = pointer["settings"] == params.pick(DataSettings)
+        return Dataset(params.workdir / "data" / pointer["id"]) if same else None
+    except InputError:
+        return None
 
 
 def inspect(params: Params) -> dict[str, Any]:

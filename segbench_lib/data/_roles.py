@@ -36,10 +36,14 @@ def _matching(root: Path, files: list[PurePath], key: str, pattern: str | None) 
         return None
     wanted = fold(pattern.removeprefix(f"{root}/").removeprefix("./").rstrip("/"))
     found = [file for file in files if f"/{wanted}/" in f"/{fold(str(file))}"] or [
-        file for file in files if any(fnmatch.fnmatchcase(fold(text), wanted) for text in (str(file), file.name))
+        file
+        for file in files
+        if any(fnmatch.fnmatchcase(fold(text), wanted) for text in (str(file), file.name))
     ]
     if not found:
-        raise InputError(f"{key}={pattern} matches no picture in {root}. Give a folder in it, or a pattern like *_gt.png.")
+        raise InputError(
+            f"{key}={pattern} matches no picture in {root}. Give a folder in it, or a pattern like *_gt.png."
+        )
     return found
 
 
@@ -63,7 +67,11 @@ def _guess_masks(root: Path, files: list[PurePath]) -> set[PurePath]:
             [word for word in fine_words(part) if uses[word] < 0.9 * len(files)]
             for part in (file.stem, *reversed(file.parent.parts))
         ]
-        hints = [any(map(says_mask, level)) for level in levels if any(map(says_mask, level)) or any(map(says_image, level))]
+        hints = [
+            any(map(says_mask, level))
+            for level in levels
+            if any(map(says_mask, level)) or any(map(says_image, level))
+        ]
         try:
             flat = flat_values(root / file) is not None
         except BadPicture:

@@ -53,13 +53,17 @@ class _Canvas:
         self.image, self.labels = Image.new("RGB", self.size), Image.new("L", self.size)
         self.horizon, self.centre = random.uniform(0.4, 0.55), random.uniform(0.35, 0.65)
 
-    def paint(self, name: str, colour: Sequence[float], points: Sequence[float], shape: str = "rectangle") -> None:
+    def paint(
+        self, name: str, colour: Sequence[float], points: Sequence[float], shape: str = "rectangle"
+    ) -> None:
         scaled = [value * self.size[at % 2] for at, value in enumerate(points)]
         tint = np.asarray(colour) * self.random.uniform(0.88, 1.12) + self.random.normal(0, 4, 3)
         getattr(ImageDraw.Draw(self.image), shape)(scaled, fill=tuple(tint.clip(0, 255).astype(int).tolist()))
         getattr(ImageDraw.Draw(self.labels), shape)(scaled, fill=_LABELS[name])
 
-    def strip(self, name: str, colour: Sequence[float], left: float, right: float, far: float = 0, near: float = 1) -> None:
+    def strip(
+        self, name: str, colour: Sequence[float], left: float, right: float, far: float = 0, near: float = 1
+    ) -> None:
         """A band on the ground that runs to the vanishing point."""
         corners = [(left, far), (right, far), (right, near), (left, near)]
         self.paint(name, colour, [value for corner in corners for value in self.at(*corner)], "polygon")
@@ -126,15 +130,27 @@ def _draw_skyline(canvas: _Canvas, bridge: bool) -> None:
             canvas.paint(name, colour, (x, base - 0.05, x + 0.28, base + 0.04))
     for _ in range(random.integers(2, 6)):
         x, radius = random.uniform(0, 1), random.uniform(0.04, 0.1)
-        canvas.paint("vegetation", (60, 105, 50), (x - radius, base - 3 * radius, x + radius, base), "ellipse")
+        canvas.paint(
+            "vegetation", (60, 105, 50), (x - radius, base - 3 * radius, x + radius, base), "ellipse"
+        )
 
 
 def _draw_street_life(canvas: _Canvas) -> None:
     random = canvas.random
-    kinds = ["vehicle"] * random.integers(1, 4) + ["traffic sign", "traffic light", "pedestrian", "static", "dynamic"]
+    kinds = ["vehicle"] * random.integers(1, 4) + [
+        "traffic sign",
+        "traffic light",
+        "pedestrian",
+        "static",
+        "dynamic",
+    ]
     kinds = [kind for kind in kinds if kind == "vehicle" or random.random() < 0.6]
     for nearness, kind in sorted((random.uniform(0.2, 0.8), kind) for kind in kinds):
-        side = random.uniform(-0.35, 0.35) if kind == "vehicle" else random.choice([-1, 1]) * random.uniform(0.6, 0.8)
+        side = (
+            random.uniform(-0.35, 0.35)
+            if kind == "vehicle"
+            else random.choice([-1, 1]) * random.uniform(0.6, 0.8)
+        )
         (x, y), unit, colour = canvas.at(side, nearness), nearness / 10, canvas.any_colour()
         if kind == "vehicle":
             canvas.paint(kind, colour, (x - 1.8 * unit, y - 2 * unit, x + 1.8 * unit, y - 0.4 * unit))
@@ -143,7 +159,12 @@ def _draw_street_life(canvas: _Canvas) -> None:
                 canvas.paint(kind, (20, 20, 20), (wheel, y - 0.5 * unit, wheel + 0.6 * unit, y))
         elif kind == "pedestrian":
             canvas.paint(kind, colour, (x - 0.35 * unit, y - 3 * unit, x + 0.35 * unit, y))
-            canvas.paint(kind, (200, 160, 130), (x - 0.3 * unit, y - 3.8 * unit, x + 0.3 * unit, y - 3 * unit), "ellipse")
+            canvas.paint(
+                kind,
+                (200, 160, 130),
+                (x - 0.3 * unit, y - 3.8 * unit, x + 0.3 * unit, y - 3 * unit),
+                "ellipse",
+            )
         elif kind in ("static", "dynamic"):
             shape = "rectangle" if kind == "static" else "ellipse"
             canvas.paint(kind, colour, (x - 0.6 * unit, y - 1.4 * unit, x + 0.6 * unit, y), shape)

@@ -16,7 +16,9 @@ def show_samples(dataset: Dataset, split: str = "train", count: int = 5) -> None
 
     numbers = np.unique(np.linspace(0, dataset.size(split) - 1, count).astype(int)).tolist()
     images, labels = dataset.batch(split, numbers)
-    _, axes = plt.subplots(2, len(numbers), figsize=(2.2 * len(numbers), 3.6), squeeze=False, layout="constrained")
+    _, axes = plt.subplots(
+        2, len(numbers), figsize=(2.2 * len(numbers), 3.6), squeeze=False, layout="constrained"
+    )
     for axis, picture in zip(axes.flat, [*images, *dataset.colours(labels)], strict=True):
         axis.imshow(picture, interpolation="nearest")
         axis.set_axis_off()
@@ -48,4 +50,6 @@ def show_leakage(dataset: Dataset) -> "pd.DataFrame":
         "Test crops cut from a training frame": leakage.test_crops_sharing_frame,
         "Test frames with a near-duplicate in training": leakage.test_frames_near_train,
     }
-    return pd.DataFrame({"Share": {key: "unknown" if value is None else f"{value:.1%}" for key, value in shares.items()}})
+    return pd.DataFrame(
+        {"Share": {key: "unknown" if value is None else f"{value:.1%}" for key, value in shares.items()}}
+    )

@@ -59,7 +59,9 @@ def split_crops(crops: list[Crop], seed: int) -> dict[str, list[Crop]]:
     return {"train": train, "val": val, "test": test}
 
 
-def split_frames(frames: dict[int, Frame], given: dict[int, str], in_blocks: bool, seed: int) -> dict[int, str]:
+def split_frames(
+    frames: dict[int, Frame], given: dict[int, str], in_blocks: bool, seed: int
+) -> dict[int, str]:
     """The split of each frame. Given ones are kept, and a missing split is cut from the rest."""
     pool = [number for number in frames if given.get(number, "train") == "train"]
     if in_blocks:
@@ -84,7 +86,11 @@ def _splits_file(store: Store, params: Params) -> SplitsFile:
     if small := sum(frame.height < height or frame.width < width for frame in frames.values()):
         notes.append(f"Padded {small:,} frames smaller than the crop with ignored pixels.")
     sizes = [(frame.height, frame.width) for frame in index.frames]
-    crops = [crop for crop in fix_crops(sizes, height, width, params.crops_per_frame, params.data_seed) if crop[0] in frames]
+    crops = [
+        crop
+        for crop in fix_crops(sizes, height, width, params.crops_per_frame, params.data_seed)
+        if crop[0] in frames
+    ]
 
     given = {number: frame.given_split for number, frame in frames.items() if frame.given_split}
     counts = Counter(given.values())
@@ -109,8 +115,14 @@ def _splits_file(store: Store, params: Params) -> SplitsFile:
 
     dealt = deal(method)
     leakage = measure_leakage(store, dealt, height, width)
-    if params.split == "auto" and leakage.test_frames_near_train > NEAR_DUPLICATE_LIMIT and "test" not in given.values():
-        notes.append(f"Split by frame, {leakage.test_frames_near_train:.0%} of test frames had a near-duplicate in training.")
+    if (
+        params.split == "auto"
+        and leakage.test_frames_near_train > NEAR_DUPLICATE_LIMIT
+        and "test" not in given.values()
+    ):
+        notes.append(
+            f"Split by frame, {leakage.test_frames_near_train:.0%} of test frames had a near-duplicate in training."
+        )
         method, dealt = "sequence", deal("sequence")
         leakage = measure_leakage(store, dealt, height, width)
     if given:

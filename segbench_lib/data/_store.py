@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from segbench_lib._errors import InputError
+from segbench_lib._errors import InputError, NewerFormat
 from segbench_lib._files import digest, write_json
 from segbench_lib.data._classes import IGNORE, Classes, Table, class_tables, decide
 from segbench_lib.data._folders import built_once, data_folder, require_space
@@ -72,11 +72,17 @@ class Store:
 
     def is_whole(self) -> bool:
         sizes = {"images.bin": 3 * self.pixel_count, "labels.bin": self.pixel_count}
-        return all((self.folder / name).is_file() and (self.folder / name).stat().st_size == size for name, size in sizes.items())
+        return all(
+            (self.folder / name).is_file() and (self.folder / name).stat().st_size == size
+            for name, size in sizes.items()
+        )
+
+    def extent(self, number: int) -> tuple[slice, tuple[int, int]]:
+        frame = self.index.frames[number]
+        return slice(frame.start, frame.start + frame.height * frame.width), (frame.height, frame.width)
 
     def frame(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        frame = self.index.frames[number]
-        span, shape = slice(frame.start, frame.start + frame.height * frame.width), (frame.height, frame.width)
+        span, shape = self.extent(number)
         return self.images[span].reshape(*shape, 3), self.labels[span].reshape(shape)
 
     def _map(self, name: str) -> np.ndarray:
@@ -125,12 +131,16 @@ def read_classes(layout: Layout, params: Params) -> Classes:
 
 def pair_sizes(layout: Layout) -> list[tuple[int, int, bool]]:
     root = layout.source.folder
-    return [size for _, size in _each_pair(layout, lambda _, pair: pair_size(root / pair.image, root / pair.mask))]
+    return [
+        size for _, size in _each_pair(layout, lambda _, pair: pair_size(root / pair.image, root / pair.mask))
+    ]
 
 
 def _is_sound(folder: Path) -> bool:
     try:
         return Store(folder).is_whole()
+    except NewerFormat:
+        raise
     except InputError:
         return False
 
@@ -147,7 +157,9 @@ class _Survey:
         for value, count in zip(values, counts, strict=True):
             self.found[value] += count
             self.first_seen.setdefault(value, pair.mask)
-        return [self._shared.setdefault(value, value) for value in values]  # one object a value keeps memory flat
+        return [
+            self._shared.setdefault(value, value) for value in values
+        ]  # one object a value keeps memory flat
 
 
 @dataclass
@@ -164,7 +176,14 @@ def _write_store(folder: Path, layout: Layout, tables: list[Table], params: Para
         if params.frame_height and height > params.frame_height:
             height, width = params.frame_height, max(1, round(width * params.frame_height / height))
         frames.append(
-            Frame(name=pair.image, height=height, width=width, start=start, labelled=False, given_split=pair.given_split)
+            Frame(
+                name=pair.image,
+                height=height,
+                width=width,
+                start=start,
+                labelled=False,
+                given_split=pair.given_split,
+            )
         )
         start += height * width
     require_space(folder, 4 * start, "The frame store")
@@ -186,7 +205,11 @@ def _write_store(folder: Path, layout: Layout, tables: list[Table], params: Para
             pixels = image.tobytes()
             _write_at(images.fileno(), pixels, 3 * frame.start)
             _write_at(labels.fileno(), positions.tobytes(), frame.start)
-            small = image.resize((THUMBNAIL[0] * 4, THUMBNAIL[1] * 4), Image.Resampling.NEAREST).reduce(4).convert("L")
+            small = (
+                image.resize((THUMBNAIL[0] * 4, THUMBNAIL[1] * 4), Image.Resampling.NEAREST)
+                .reduce(4)
+                .convert("L")
+            )
             _write_at(thumbnails.fileno(), small.tobytes(), number * small.width * small.height)
             return _Decoded(mask.values, mask.counts, hashlib.sha256(pixels).digest())
 
@@ -216,7 +239,9 @@ def _write_store(folder: Path, layout: Layout, tables: list[Table], params: Para
     index = Index(
         name=layout.source.name,
         origin=layout.source.origin,
-        fingerprint=digest(content.hexdigest(), [(frame.height, frame.width) for frame in frames], len(classes.classes)),
+        fingerprint=digest(
+            content.hexdigest(), [(frame.height, frame.width) for frame in frames], len(classes.classes)
+        ),
         encoding=classes.encoding,
         classes=classes.classes,
         ignored_pixels=classes.ignored_pixels,
@@ -258,6 +283,9 @@ def _each_pair(layout: Layout, work: Callable[[int, Pair], T], title: str = "") 
     if problems:
         lines = []
         for problem, files in problems.items():
-            lines += [f"These files in {layout.source.folder} {problem}:", *(f"  {file}" for file in files[:5])]
+            lines += [
+                f"These files in {layout.source.folder} {problem}:",
+                *(f"  {file}" for file in files[:5]),
+            ]
             lines += ["  and more"] * (len(files) > 5)
         raise InputError("\n".join(lines))

@@ -32,16 +32,16 @@ class DataSettings(Settings):
 
     data: str | None = None
     generated_frames: Annotated[int, Field(ge=3, le=100_000)] = 100
-    generated_height: Side = 150
-    generated_width: Side = 200
+    generated_height: Side = 96
+    generated_width: Side = 128
     images: str | None = None
     masks: str | None = None
     mask_encoding: Literal["auto", "colour", "index", "red"] = "auto"
     classes: str = "auto"
     ignore: Annotated[list[str], BeforeValidator(_as_texts)] | None = None
-    frame_height: Side | None = 150
-    crop_height: Side = 96
-    crop_width: Side = 128
+    frame_height: Side | None = 96
+    crop_height: Side = 64
+    crop_width: Side = 96
     crops_per_frame: Annotated[int, Field(ge=1, le=1000)] = 5
     split: Literal["frame", "sequence", "crop", "auto"] = "frame"
     keep_given_splits: bool = True
@@ -79,10 +79,13 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     """A profile's settings. Build one with `load`."""
 
     format: Annotated[int, Field(ge=1, le=PROFILE_FORMAT)] = PROFILE_FORMAT
-    name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^/\\.\x00-\x1f][^/\\\x00-\x1f]*$")] = "quick"
+    name: Annotated[
+        str, Field(min_length=1, max_length=100, pattern=r"^[^/\\.\x00-\x1f][^/\\\x00-\x1f]*$")
+    ] = "quick"
     workdir: Path = Path()
     seeds: Several[Seed] = [1, 2, 3]
     recipes: Several[Literal["reference", "tuned"]] = ["reference", "tuned"]
+    compare_models: Several[ModelName] | None = None
     devices: Several[str] | None = None
     skip_cpu: bool = False
     cards: Several[Annotated[int, Field(ge=1, le=4096)]] = [1]
@@ -101,12 +104,18 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
                 "Make crop_height and crop_width multiples of 16"
             )
         if uneven := [cards for cards in self.cards if self.batch_size % cards]:
-            raise ValueError(f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it")
+            raise ValueError(
+                f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it"
+            )
         return self
 
     @property
     def results_folder(self) -> Path:
         return self.workdir / "executed" / self.name
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys([self.model, *(self.compare_models or ())]))
 
     def pick(self, *groups: type[Settings]) -> dict[str, Any]:
         """The settings of some groups, as plain JSON values."""

@@ -7,7 +7,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from segbench_lib.params._types import Count, ModelName, Positive, Settings, Several
 
 Resolution = Annotated[str, Field(pattern=r"^\d{2,4}x\d{2,4}$")]
-Tunable = Literal["learning_rate", "batch_size", "weight_decay", "optimizer", "momentum", "warmup_epochs", "schedule"]
+Tunable = Literal[
+    "learning_rate", "batch_size", "weight_decay", "optimizer", "momentum", "warmup_epochs", "schedule"
+]
 
 
 class Sweep(Settings):
@@ -80,7 +82,9 @@ class Environment(Settings):
     """How to start Python for one device."""
 
     python: str | None = None
-    variables: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, BeforeValidator(str)]] = {}
+    variables: dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, BeforeValidator(str)]
+    ] = {}
     setup: Annotated[list[str], BeforeValidator(_lines)] = []
 
 
@@ -92,7 +96,6 @@ class Job(Settings):
     qos: str | None = None
     gres: str | None = None
     gpus: Count | None = None
-    nodes: Count | None = None
     cpus: Count | None = None
     memory_gb: Count | None = None
     time_limit_minutes: Count | None = None

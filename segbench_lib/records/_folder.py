@@ -14,8 +14,10 @@ from segbench_lib.records._result import Result
 M = TypeVar("M", bound=BaseModel)
 
 
-def run_name(device: str, recipe: str, seed: int, cards: int = 1) -> str:
-    return f"{device_slug(device)}{f'_x{cards}' if cards > 1 else ''}_{recipe}_seed{seed}"
+def run_name(device: str, recipe: str, seed: int, cards: int = 1, model: str | None = None) -> str:
+    """The model is part of the name only where a profile compares several."""
+    prefix = re.sub(r"\W", "-", model) + "_" if model else ""
+    return f"{prefix}{device_slug(device)}{f'_x{cards}' if cards > 1 else ''}_{recipe}_seed{seed}"
 
 
 def device_slug(device: str) -> str:
@@ -60,3 +62,9 @@ def set_aside(*paths: Path) -> None:
         if path.exists():
             folder.mkdir(parents=True, exist_ok=True)
             path.rename(folder / path.name)
+
+
+def record_files(folder: Path) -> list[Path]:
+    """Everything in a results folder that a report reads."""
+    patterns = ("results_*.json", "failed_*.json", "sweep_*.json", "tuning.json", "imported/*.json")
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]

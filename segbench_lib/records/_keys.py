@@ -26,7 +26,9 @@ def code_digest(model: str, notebook: str = "02_train.ipynb") -> str:
         for cell in cells
         if cell["cell_type"] == "code" and "parameters" not in cell["metadata"].get("tags", [])
     ]
-    return digest([read_text(file) for file in files + own_model_files(model)], [step for step in steps if step])
+    return digest(
+        [read_text(file) for file in files + own_model_files(model)], [step for step in steps if step]
+    )
 
 
 def own_model_files(model: str) -> list[Path]:
@@ -41,3 +43,10 @@ def own_model_files(model: str) -> list[Path]:
     files = [file for folder in folders for file in sorted(folder.rglob("*.py"))] or [Path(str(spec.origin))]
     # Installed libraries differ between each vendor's environment; their versions are provenance, not code.
     return [file for file in files if file.suffix == ".py" and "site-packages" not in file.parts]
+
+
+def sweep_key(params: Params) -> str:
+    settings = params.pick(TrainingSettings, MeasuringSettings)
+    used = {key: settings[key] for key in ("model", "width", "batch_size", "optimizer", "workers", "compile")}
+    code = [code_digest(model, "03_sweep.ipynb") for model in (params.model, *params.sweep.models)]
+    return digest(used, params.crop_height, params.crop_width, params.sweep.model_dump(), code)

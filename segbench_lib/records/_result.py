@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 RESULT_FORMAT = 1
+# A step timed alone may read this many times shorter than in a window before the timer is doubted.
+TIMER_SLACK = 2.0
 Positive = Annotated[float, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]

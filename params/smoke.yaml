@@ -1,0 +1,23 @@
+# For tests: every stage runs, in under a minute on two cores. Its figures mean nothing.
+format: 1
+
+generated_frames: 20
+generated_height: 48
+generated_width: 64
+frame_height: 48
+crop_height: 32
+crop_width: 48
+crops_per_frame: 3
+
+width: 4
+epochs: 3
+batch_size: 4
+learning_rate: 1e-2
+seeds: [1]
+recipes: [reference, tuned]
+
+workers: 2
+compile: off
+autotune: off
+probe_steps: 5
+latency_seconds: 0.1

@@ -1,0 +1,22 @@
+"""Numbers as a reader wants them."""
+
+import math
+
+
+def number(value: float, digits: int = 3) -> str:
+    """`digits` significant figures, and never fewer than the whole part has: 0.0123, 12.3, 1,234."""
+    if value == 0 or not math.isfinite(value):
+        return f"{value:g}"
+    rounded = float(f"{value:.{digits}g}")
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size, limit in (("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
+        if seconds < limit * size:
+            return f"{number(seconds / size, 2)} {unit}"
+    return f"{number(seconds / 86400, 2)} days"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

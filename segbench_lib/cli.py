@@ -1,0 +1,183 @@
+"""The `segbench` command. Imports wait until a command needs them, so that --help answers at once."""
+
+import argparse
+import contextlib
+import errno
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segbench_lib import InputError, RunError, __version__
+
+if TYPE_CHECKING:
+    from segbench_lib.params import Params
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "report": "train on every device, and write report/report.html and report.pdf",
+    "sweep": "time batch sizes, precisions, input pipelines and models",
+    "tune": "search for the settings that reach the target accuracy soonest",
+    "all": "report, sweep and tune, into one report",
+    "render": "write the report again, from records alone",
+    "import": "add records from another machine, or the study's",
+    "inspect": "say what a dataset holds and how it will be read",
+    "doctor": "list the devices, say why others were not found, and test each",
+    "dashboard": "open optuna-dashboard on the tuning study",
+    "status": "show the Slurm jobs of a profile",
+    "cancel": "cancel the Slurm jobs of a profile",
+    "init": "copy the notebooks and parameter files to a folder, for editing",
+}
+_RUNNING = ("report", "sweep", "tune", "all")
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command. Returns 0 on success, 1 when a stage failed and 2 for refused input."""
+    arguments = _parser().parse_args(argv)
+    with contextlib.suppress(ValueError):  # not the main thread
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinding ends the kernel
+    try:
+        return _dispatch(arguments)
+    except (InputError, RunError) as error:
+        print(f"segbench: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "Free some space; the same command then goes on from what was saved." if full else ""
+        print(f"segbench: {error}. {remedy}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nsegbench: interrupted. The same command goes on from what was saved.", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="segbench", description="Compare CUDA, Gaudi and CPU on semantic segmentation."
+    )
+    parser.add_argument("--version", action="version", version=f"segbench {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, text in _COMMANDS.items():
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        if name == "init":
+            command.add_argument("folder", type=Path, metavar="DIR")
+            continue
+        command.set_defaults(data=None, devices=None)
+        if name == "import":
+            command.add_argument("files", nargs="+", type=Path, metavar="FILE")
+        if name == "inspect":
+            command.add_argument("data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
+            command.add_argument("--json", action="store_true", help="print JSON alone")
+        if name == "dashboard":
+            command.add_argument("--port", type=int, default=8080)
+        command.add_argument(
+            "--profile",
+            default="quick",
+            metavar="NAME|FILE",
+            help="smoke, quick (default), study, full, or a file",
+        )
+        if name in _RUNNING:
+            command.add_argument("--data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
+        if name in (*_RUNNING, "doctor"):
+            command.add_argument(
+                "--devices", metavar="A,B", help="cpu, cuda, cuda:1, hpu-eager, hpu-lazy (default: all found)"
+            )
+        command.add_argument(
+            "--set", action="extend", nargs=1, default=[], metavar="KEY=VALUE", help="change a setting"
+        )
+        command.add_argument(
+            "--workdir", metavar="DIR", help="where data/, executed/ and report/ lie (default: here)"
+        )
+    return parser
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
+    command = arguments.command
+    if command == "init":
+        return _init(arguments.folder)
+    params = _settings(arguments)
+    if command in _RUNNING:
+        from segbench_lib.pipeline._commands import run
+
+        return run(params, ["report", "sweep", "tune"] if command == "all" else [command])
+    if command == "inspect":
+        return _inspect(params, arguments.json)
+    if command == "doctor":
+        from segbench_lib.pipeline._devices import doctor
+
+        return doctor(params)
+    if command == "dashboard":
+        from segbench_lib.pipeline._tune import dashboard
+
+        return dashboard(params, arguments.port)
+    if command in ("status", "cancel"):
+        from segbench_lib.pipeline import _slurm
+
+        return (_slurm.status if command == "status" else _slurm.cancel)(params) or 0
+    from segbench_lib.pipeline._import import import_files
+    from segbench_lib.pipeline._render import render
+
+    if command == "import":
+        import_files(arguments.files, params)
+    render(params)
+    return 0
+
+
+def _settings(arguments: argparse.Namespace) -> "Params":
+    from segbench_lib._files import project_folder
+    from segbench_lib.params._load import load, parse_pairs
+
+    overrides = parse_pairs(arguments.set)
+    overrides |= {key: value for key in ("data", "devices") if (value := getattr(arguments, key))}
+    profile = arguments.profile
+    if arguments.command in ("render", "import", "status", "cancel", "dashboard"):
+        # These follow the settings that the results were made with, whose own file may be gone.
+        folder = project_folder() / Path(arguments.workdir or ".").expanduser() / "executed" / profile
+        if "/" not in profile and folder.is_dir():
+            overrides.setdefault("name", profile)
+        else:
+            folder = load(profile, overrides, arguments.workdir).results_folder
+        saved = [
+            path
+            for stage in ("report", "tune", "sweep")
+            if (path := folder / f"params_{stage}.yaml").exists()
+        ]
+        if saved or "name" in overrides:
+            return load(saved[0] if saved else "quick", overrides, folder.parent.parent)
+    return load(profile, overrides, arguments.workdir)
+
+
+def _inspect(params: "Params", as_json: bool) -> int:
+    from segbench_lib.data import inspect
+
+    with contextlib.redirect_stdout(sys.stderr):  # Kaggle's client prints
+        found = inspect(params)
+    if as_json:
+        print(json.dumps(found, indent=1))
+        return 0
+    total = found["ignored_pixels"] + sum(info["pixels"] for info in found["classes"])
+    rows = [*found["classes"], {"name": "(ignored)", "value": "", "pixels": found["ignored_pixels"]}]
+    width = max(len(row["name"]) for row in rows)
+    print(*found["notes"], f"\n{'Class':<{width}}  {'Value':>11}  {'Pixels':>14}    Share", sep="\n")
+    for row in rows:
+        print(
+            f"{row['name']:<{width}}  {row['value']:>11}  {row['pixels']:>14,}  {row['pixels'] / total:7.2%}"
+        )
+    return 0
+
+
+def _init(folder: Path) -> int:
+    from segbench_lib._files import shipped_folder
+
+    for kind, pattern in (("notebooks", "*.ipynb"), ("params", "*.yaml")):
+        (folder / kind).mkdir(parents=True, exist_ok=True)
+        for source in sorted(shipped_folder(kind).glob(pattern)):
+            if (target := folder / kind / source.name).exists():
+                print(f"Kept your {target}")
+            else:
+                shutil.copyfile(source, target)
+    print(f"Notebooks and parameter files are in {folder}. Commands that you run there use them.")
+    return 0

@@ -1,0 +1,117 @@
+"""The host's processor."""
+
+import contextlib
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from segbench_lib.devices._device import Device, Found, MemoryUse, conv_relu, local_rank, tool_output
+from segbench_lib.records._result import Recipe
+
+
+class Cpu(Device):
+    kind = "cpu"
+    memory_kind = "process"
+    collectives = "gloo"
+
+    def __init__(self, name: str):
+        super().__init__(name)
+        self.torch_device = torch.device("cpu")
+        self.hardware = processor_name()
+        self.capacity_bytes = psutil.virtual_memory().total
+        # Without these instructions torch emulates the narrow types, many times slower.
+        flags = _cpu_info("flags|Features").split()
+        self.precisions = ("fp32",)
+        if {"avx512_bf16", "amx_bf16", "bf16"}.intersection(flags):
+            self.precisions += ("bf16",)
+        if {"avx512_fp16", "amx_fp16"}.intersection(flags):
+            self.precisions += ("fp16",)
+        if local_rank() is not None:  # torchrun would leave each process one thread
+            torch.set_num_threads(max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
+        self._process = psutil.Process()
+        self._peak_is_fresh = False
+
+    @staticmethod
+    def find(name: str) -> Found:
+        return Found(hardware=processor_name())
+
+    def synchronize(self) -> None:
+        """A CPU operation has finished when it returns."""
+
+    def memory(self) -> MemoryUse:
+        resident = self._process.memory_info().rss
+        if not self._peak_is_fresh:
+            return MemoryUse(resident, None, None)
+        match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return MemoryUse(resident, max(resident, int(match[1]) * 1024) if match else None, None)
+
+    def reset_peak_memory(self) -> None:
+        with contextlib.suppress(OSError):  # Linux only; elsewhere the peak is the highest sample
+            Path("/proc/self/clear_refs").write_text("5")
+            self._peak_is_fresh = True
+
+    def reference(self) -> Recipe:
+        return Recipe()
+
+    def candidates(self, compiled: bool | None) -> list[Recipe]:
+        lean = Recipe(
+            label="fp32, rewritten",
+            channels_last=True,
+            fused_optimizer=True,
+            skip_bias=True,
+            fold_norm=True,
+            fuse_relu=True,
+            static_shapes=True,
+            feed="resident",
+            compiler="inductor" if compiled else None,
+        )
+        recipes = [
+            lean,
+            lean.but(label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False),
+        ]
+        if "bf16" in self.precisions:
+            recipes.insert(0, lean.but(label="bf16, rewritten", precision="bf16"))
+        return recipes
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        signs = (
+            "can't allocate memory",
+            "Cannot allocate memory",
+            "bad_alloc",
+            "could not create a primitive",
+        )
+        return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
+
+
+@conv_relu.register_kernel("cpu")
+def _conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if images.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
+        result = torch.conv2d(images, weight, bias, padding=1).relu_()
+    else:
+        result = torch.ops.mkldnn._convolution_pointwise(
+            images, weight, bias, [1, 1], [1, 1], [1, 1], 1, "relu", [], ""
+        )
+    return result.contiguous(memory_format=torch.channels_last)
+
+
+def processor_name() -> str:
+    return (
+        _cpu_info("model name")
+        or tool_output("sysctl", "-n", "machdep.cpu.brand_string")
+        or platform.machine()
+    )
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _cpu_info(key: str) -> str:
+    path = Path("/proc/cpuinfo")
+    match = re.search(rf"^(?:{key})\s*: (.*)", path.read_text(), re.MULTILINE) if path.exists() else None
+    return match[1] if match else ""

@@ -1,0 +1,59 @@
+"""From a device's name to its back end, with the process set up before torch loads."""
+
+import importlib
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+from segbench_lib._errors import InputError, RunError, suggest
+
+if TYPE_CHECKING:
+    from segbench_lib.devices._device import Device, Found
+
+# name: the module and class, and the variables that must be set before torch is imported.
+BACKENDS: dict[str, tuple[str, dict[str, str]]] = {
+    "cuda": ("_cuda.Cuda", {}),
+    "hpu-eager": (
+        "_gaudi.Gaudi",
+        {"PT_HPU_LAZY_MODE": "0", "PT_HPU_EAGER_ENABLE_GRADIENT_VIEW_LAYOUT_OPT": "1"},
+    ),
+    "hpu-lazy": ("_gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "1"}),
+    "cpu": ("_cpu.Cpu", {}),
+}
+
+
+def open_device(name: str) -> "Device":
+    """Take hold of `cpu`, `cuda`, `cuda:1`, `hpu-eager` or `hpu-lazy`. Call it before importing torch."""
+    found = find(name)
+    if found.problem:
+        raise InputError(f"Device {name} is not available: {found.problem}")
+    try:
+        return _backend(name)(name)
+    except RuntimeError as error:  # counting cards does not take one, so a busy card passes `find`
+        raise RunError(
+            f"Could not take hold of {name} ({str(error).strip().splitlines()[0]}). The card is probably busy: "
+            "look for another job or a leftover kernel with nvidia-smi or hl-smi, and end it."
+        ) from error
+
+
+def find(name: str) -> "Found":
+    """Whether a device can be used, without taking hold of it."""
+    return _backend(name).find(name)
+
+
+def _backend(name: str) -> "type[Device]":
+    family = re.sub(r":\d+$", "", name)
+    if family not in BACKENDS or name.startswith("cpu:"):
+        hint = "Did you mean 'cuda'?" if name.lower() in ("gpu", "nvidia") else suggest(name, BACKENDS)
+        raise InputError(f"There is no device '{name}'. {hint}")
+    location, variables = BACKENDS[family]
+    if "torch" in sys.modules and any(os.environ.get(key) != value for key, value in variables.items()):
+        raise InputError(
+            f"{name} must be opened before torch is imported. Restart the kernel, and open it first."
+        )
+    os.environ.update(variables)
+    # Intel's torch would load its bridge on import; the Gaudi back end loads it when asked instead.
+    os.environ.setdefault("PT_HPU_AUTOLOAD", "0")
+    module, kind = location.split(".")
+    return getattr(importlib.import_module(f"segbench_lib.devices.{module}"), kind)

@@ -1,0 +1,5 @@
+"""The networks. Each maps float images [N, 3, H, W] in 0..1 to logits [N, classes, H, W]."""
+
+from segbench_lib.models._build import build_model
+
+__all__ = ["build_model"]

@@ -1,0 +1,57 @@
+"""The layers of the UNets, each with a faster way to compute the same function."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+ALIGNMENT = 8  # matrix units want channel counts that are a multiple of this
+
+
+class ConvUnit(nn.Module):
+    """3x3 convolution with bias, batch norm, ReLU."""
+
+    def __init__(self, inputs: int, outputs: int):
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.skip_bias = self.pad_channels = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        weight, bias, norm = self.conv.weight, self.conv.bias, self.norm
+        if self.pad_channels:
+            images, weight = padded(images, 1), padded(weight, 1)
+        if self.skip_bias and norm.training:
+            # The batch mean cancels the bias, which matters only to the running mean. Adding its share there
+            # keeps the stored statistics those of the plain layer, so checkpoints suit either.
+            assert bias is not None and norm.running_mean is not None and norm.momentum is not None
+            norm.running_mean.add_(bias.detach() * (norm.momentum / (1 - norm.momentum)))
+            bias = None
+        return F.relu(norm(F.conv2d(images, weight, bias, padding=1)), inplace=True)
+
+
+class Head(nn.Conv2d):
+    """1x1 convolution to the classes."""
+
+    def __init__(self, inputs: int, classes: int):
+        super().__init__(inputs, classes, 1)
+        self.pad_channels = False
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not self.pad_channels:
+            return super().forward(features)
+        assert self.bias is not None
+        return F.conv2d(features, padded(self.weight, 0), padded(self.bias, 0))[:, : self.out_channels]
+
+
+def block(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(ConvUnit(inputs, outputs), ConvUnit(outputs, outputs))
+
+
+def padded(tensor: Tensor, dimension: int) -> Tensor:
+    """`tensor` with zeros added along one dimension, up to the alignment."""
+    missing = -tensor.shape[dimension] % ALIGNMENT
+    if not missing:
+        return tensor
+    result = F.pad(tensor, [0, 0] * (tensor.ndim - 1 - dimension) + [0, missing])
+    is_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return result.contiguous(memory_format=torch.channels_last) if is_last else result

@@ -1,0 +1,82 @@
+"""Turning a plain network into a faster one that computes the same function."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segbench_lib.models._layers import ConvUnit, Head, padded
+
+ConvRelu = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def can_rewrite(model: nn.Module) -> bool:
+    return any(isinstance(layer, ConvUnit) for layer in model.modules())
+
+
+def rewrite(model: nn.Module, skip_bias: bool, pad_channels: bool) -> None:
+    """Switch the layers in place. Their weights, and so checkpoints, stay as they are."""
+    for layer in model.modules():
+        if isinstance(layer, ConvUnit | Head):
+            layer.pad_channels = pad_channels
+        if isinstance(layer, ConvUnit):
+            layer.skip_bias = skip_bias
+            assert layer.conv.bias is not None
+            layer.conv.bias.requires_grad_(not skip_bias)  # its true gradient is zero
+
+
+class _FoldedUnit(nn.Module):
+    """A ConvUnit for inference, with batch norm multiplied into the convolution."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, unit: ConvUnit, dtype: torch.dtype, conv_relu: ConvRelu | None):
+        super().__init__()
+        self.conv_relu, self.pad_channels = conv_relu, unit.pad_channels
+        for name, tensor in zip(("weight", "bias"), _fold(unit), strict=True):
+            self.register_buffer(name, tensor.to(dtype))
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.to(self.weight.dtype)
+        images = padded(images, 1) if self.pad_channels else images
+        if self.conv_relu:
+            return self.conv_relu(images, self.weight, self.bias)
+        return F.relu(F.conv2d(images, self.weight, self.bias, padding=1), inplace=True)
+
+
+def folded(model: nn.Module, dtype: torch.dtype, conv_relu: ConvRelu | None = None) -> nn.Module:
+    """A copy for inference. `refresh` brings it up to date without invalidating what was compiled from it."""
+    units = {
+        id(unit): _FoldedUnit(unit, dtype, conv_relu)
+        for unit in model.modules()
+        if isinstance(unit, ConvUnit)
+    }
+    twin = copy.deepcopy(model, units).eval().requires_grad_(False)
+    for layer in twin.modules():
+        if isinstance(layer, nn.ConvTranspose2d | Head):
+            layer.to(dtype)  # cast once, not at every call
+    return twin
+
+
+@torch.no_grad()
+def refresh(twin: nn.Module, model: nn.Module) -> None:
+    state = model.state_dict()
+    for name, unit in model.named_modules():
+        if isinstance(unit, ConvUnit):
+            state[f"{name}.weight"], state[f"{name}.bias"] = _fold(unit)
+    for name, tensor in twin.state_dict().items():
+        tensor.copy_(state[name])
+
+
+@torch.no_grad()
+def _fold(unit: ConvUnit) -> tuple[Tensor, Tensor]:
+    conv, norm = unit.conv, unit.norm
+    assert conv.bias is not None and norm.running_mean is not None and norm.running_var is not None
+    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+    weight = conv.weight * scale.view(-1, 1, 1, 1)
+    return padded(weight, 1) if unit.pad_channels else weight, (
+        conv.bias - norm.running_mean
+    ) * scale + norm.bias

@@ -1,0 +1,54 @@
+"""The study's UNet, and UNet++ (Zhou et al., 2018)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segbench_lib.models._layers import Head, block
+
+LEVELS = 5
+
+
+class UNet(nn.Module):
+    def __init__(self, classes: int, width: int = 64):
+        super().__init__()
+        widths = [width * 2**level for level in range(LEVELS)]
+        self.down = nn.ModuleList(map(block, [3, *widths], widths))
+        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * wide, wide, 2, stride=2) for wide in widths[-2::-1])
+        self.merge = nn.ModuleList(block(2 * wide, wide) for wide in widths[-2::-1])
+        self.head = Head(width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features, skips = self.down[0](images), []
+        for down in self.down[1:]:
+            skips.append(features)
+            features = down(F.max_pool2d(features, 2))
+        for up, merge in zip(self.up, self.merge, strict=True):
+            features = merge(torch.cat([up(features), skips.pop()], 1))
+        return self.head(features)
+
+
+class UNetPlusPlus(nn.Module):
+    """Nested skip paths, without deep supervision."""
+
+    def __init__(self, classes: int, width: int = 32):
+        super().__init__()
+        widths = [width * 2**level for level in range(LEVELS)]
+        self.down = nn.ModuleList(map(block, [3, *widths], widths))
+        self.up, self.merge = nn.ModuleDict(), nn.ModuleDict()
+        for level, wide in enumerate(widths):
+            for column in range(1, LEVELS - level):
+                self.up[f"{level}_{column}"] = nn.ConvTranspose2d(2 * wide, wide, 2, stride=2)
+                self.merge[f"{level}_{column}"] = block((column + 1) * wide, wide)
+        self.head = Head(width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        rows: list[list[Tensor]] = []
+        for depth, down in enumerate(self.down):
+            rows.append([down(F.max_pool2d(rows[-1][0], 2) if rows else images)])
+            for level in reversed(range(depth)):
+                node = f"{level}_{depth - level}"
+                rows[level].append(
+                    self.merge[node](torch.cat([self.up[node](rows[level + 1][-1]), *rows[level]], 1))
+                )
+        return self.head(rows[0][-1])

@@ -1,0 +1,80 @@
+"""`segbench report`, `sweep`, `tune` and `all`, on this machine."""
+
+import time
+
+from segbench_lib._errors import InputError
+from segbench_lib._files import locked
+from segbench_lib._units import duration, plural
+from segbench_lib.data._source import check_exists
+from segbench_lib.params import Params
+from segbench_lib.params._hardware import read_hardware
+from segbench_lib.pipeline import _devices, _plan, _slurm, _stages, _tune
+from segbench_lib.pipeline._devices import Findings
+from segbench_lib.pipeline._render import render
+
+
+def run(params: Params, stages: list[str]) -> int:
+    """Check everything, run the stages, then render whatever exists. Returns the exit status."""
+    if stages != ["sweep"]:
+        check_exists(params)
+    read_hardware(params.hardware_table)
+    if "tune" in stages:
+        _tune.check(params)
+    devices = _devices.choose(params, *(["optuna", "scipy"] if "tune" in stages else []))
+    try:
+        params.results_folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot create {params.results_folder}: {error.strerror}. Give another --workdir."
+        ) from None
+    busy = f"Another segbench command is running in {params.results_folder}. Wait for it, or give another --workdir."
+    with locked(params.results_folder / ".lock", 0, busy):
+        _slurm.refuse_if_queued(params)
+        for stage in stages:
+            _plan.save_settings(params, stage)
+        if "report" in stages:
+            print(_plan.describe(params, devices), flush=True)
+        if params.cluster:
+            return _slurm.submit(params, stages, devices)
+        sound = [_STAGES[stage](params, devices) for stage in stages]
+        render(params)
+    return 0 if all(sound) else 1
+
+
+def _report(params: Params, devices: Findings) -> bool:
+    dataset, runs, folder = (
+        _stages.prepare(params, "report"),
+        _plan.plan(params, devices),
+        params.results_folder,
+    )
+    _plan.tidy(folder, _plan.current_keys(params, dataset), runs, devices)
+    to_do = [run for run in runs if not (folder / f"results_{run.name}.json").exists()]
+    if len(to_do) < len(runs):
+        print(
+            f"Skipping {plural(len(runs) - len(to_do), 'finished run')} whose settings, data and code are unchanged."
+        )
+    took_s: dict[tuple[str, str], float] = {}
+    failed = 0
+    for at, run in enumerate(to_do):
+        # A run is expected to take as long as its like did, or else as the latest one.
+        left_s = sum(
+            took_s.get((later.device, later.recipe), [0.0, *took_s.values()][-1]) for later in to_do[at:]
+        )
+        print(
+            f"[{at + 1}/{len(to_do)}] {run.name}{f'; about {duration(left_s)} left in all' * bool(took_s)}",
+            flush=True,
+        )
+        start = time.monotonic()
+        if _stages.train(params, run, dataset):
+            took_s[run.device, run.recipe] = time.monotonic() - start
+        else:
+            failed += 1
+    return not failed
+
+
+def _sweep(params: Params, devices: Findings) -> bool:
+    print(f"Sweeping {', '.join(params.sweep.parts)} on {', '.join(devices)}", flush=True)
+    return all([_stages.sweep(params, device, found) for device, found in devices.items()])  # noqa: C419 (run them all)
+
+
+_STAGES = {"report": _report, "sweep": _sweep, "tune": _tune.run}

@@ -1,0 +1,88 @@
+"""Executing one notebook with papermill, in a kernel of its own."""
+
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from segbench_lib._errors import InputError, RunError
+from segbench_lib._files import project_folder, shipped
+
+
+class KernelDied(RunError):
+    pass
+
+
+def execute(
+    name: str, output: Path, parameters: dict[str, Any], python: list[str], quiet: bool = False
+) -> None:
+    """Run `notebooks/<name>` and keep the executed copy. Callers judge success by the file it writes last."""
+    import papermill
+    from jupyter_client import AsyncKernelManager
+    from jupyter_client.kernelspec import KernelSpec
+    from nbclient.exceptions import DeadKernelError
+
+    # A log would get a line for each refresh of a progress bar.
+    variables = {} if sys.stderr.isatty() and not quiet else {"TQDM_DISABLE": "1"}
+    variables["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
+    for logger in ("papermill", "traitlets"):
+        logging.getLogger(logger).setLevel(logging.CRITICAL)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Socket files, because kernels race for TCP ports; in a short path, because their names are limited.
+    with tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None) as sockets:
+
+        class Manager(AsyncKernelManager):
+            """Needs no installed kernelspec, so a user's own `python3` cannot shadow the interpreter."""
+
+            def __init__(self, **arguments: Any):
+                super().__init__(
+                    transport="ipc", ip=f"{sockets}/k", connection_file=f"{sockets}/k.json", **arguments
+                )
+
+            @property
+            def kernel_spec(self) -> KernelSpec:
+                argv = [
+                    *python,
+                    "-m",
+                    "ipykernel_launcher",
+                    "-f",
+                    "{connection_file}",
+                    "--HistoryManager.enabled=False",
+                ]
+                return KernelSpec(language="python", env=variables, argv=argv)
+
+        try:
+            papermill.execute_notebook(
+                *(
+                    str(path).replace("{", "{{").replace("}", "}}")
+                    for path in (shipped("notebooks", name), output)
+                ),
+                parameters,
+                kernel_name="python3",
+                kernel_manager_class=Manager,
+                cwd=str(project_folder()),
+                start_timeout=300,
+                shutdown_kernel="immediate",
+                request_save_on_cell_execute=not quiet,
+                progress_bar=False,
+                coalesce_streams=True,
+                stdout_file=None if quiet else sys.stdout,
+                stderr_file=None if quiet else sys.stderr,
+            )
+        except papermill.PapermillExecutionError as error:
+            if error.ename == "InputError":
+                raise InputError(error.evalue) from None
+            if error.ename == "KeyboardInterrupt":
+                raise KeyboardInterrupt from None
+            raise RunError(
+                error.evalue if error.ename == "RunError" else f"{error.ename}: {error.evalue}"
+            ) from None
+        except DeadKernelError:
+            raise KernelDied(
+                "Its kernel was killed, most likely because the host ran out of memory. Lower batch_size or workers, "
+                "or ask for more memory; the same command goes on from what was saved."
+            ) from None
+        except RuntimeError as error:
+            raise RunError(f"Its kernel did not start ({error}). Run `segbench doctor`.") from None

@@ -1,0 +1,117 @@
+"""The stages that local commands and Slurm jobs share: each executes a notebook and checks what it wrote."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from segbench_lib._errors import RunError
+from segbench_lib.data import Dataset
+from segbench_lib.data._prepare import POINTER, registered
+from segbench_lib.params import Params
+from segbench_lib.pipeline import _ranks
+from segbench_lib.pipeline._environments import python_command
+from segbench_lib.pipeline._notebook import KernelDied, execute
+from segbench_lib.pipeline._plan import Planned, current_keys
+from segbench_lib.records import _folder
+from segbench_lib.records._keys import sweep_key
+from segbench_lib.records._result import Failure
+from segbench_lib.records._sweep import SweepRecord
+
+_MOST_SWEEP_RESTARTS = 10
+
+
+def notebook_parameters(params: Params, command: str, **more: Any) -> dict[str, Any]:
+    profile = params.results_folder / f"params_{command}.yaml"
+    return {
+        "profile": str(profile),
+        "overrides": {},
+        "results": params.name,
+        "workdir": str(params.workdir),
+        **more,
+    }
+
+
+def prepare(params: Params, command: str) -> Dataset:
+    notebook = params.results_folder / "01_prepare_data.ipynb"
+    (params.results_folder / POINTER).unlink(missing_ok=True)
+    with pointing_to(notebook, "Preparing the data"):
+        execute("01_prepare_data.ipynb", notebook, notebook_parameters(params, command), [sys.executable])
+        if dataset := registered(params):
+            return dataset
+        raise RunError("The notebook ended without calling data.register.")
+
+
+def train(params: Params, run: Planned, dataset: Dataset, nodes: _ranks.Nodes | None = None) -> bool:
+    """One run. A failure is printed and recorded, so that the others go on and the report names it."""
+    folder = params.results_folder
+    notebook = folder / f"02_train_{run.name}.ipynb"
+    parameters = notebook_parameters(
+        params, "report", device=run.device, recipe=run.recipe, seed=run.seed, prepared=str(dataset.folder)
+    )
+    parameters["overrides"] = {"model": run.model} if run.model else {}
+    try:
+        if run.cards == 1:
+            execute("02_train.ipynb", notebook, parameters, python_command(params, run.device))
+        else:
+            _ranks.launch(params, run, notebook, parameters, nodes or _ranks.Nodes())
+        if not (folder / f"results_{run.name}.json").exists() and (nodes is None or nodes.rank == 0):
+            raise RunError("The notebook ended without writing its record.")
+    except RunError as error:
+        record_failure(params, run.name, current_keys(params, dataset)[run.model], str(error), notebook)
+        return False
+    return True
+
+
+def sweep(params: Params, device: str, found: dict[str, Any]) -> bool:
+    slug = _folder.device_slug(device)
+    record, notebook = (
+        params.results_folder / f"sweep_{slug}.json",
+        params.results_folder / f"03_sweep_{slug}.ipynb",
+    )
+    key = sweep_key(params)
+    _folder.set_aside(params.results_folder / f"failed_sweep_{slug}.json")
+    if record.exists():
+        earlier = _folder.read(record, SweepRecord)
+        if earlier.key == key and found.get("hardware") in (None, earlier.environment.hardware):
+            print(f"The sweep of {device} is already done.")
+            return True
+        _folder.set_aside(record, notebook)
+    reason = "The notebook ended without writing its record."
+    for _ in range(_MOST_SWEEP_RESTARTS):
+        try:
+            execute(
+                "03_sweep.ipynb",
+                notebook,
+                notebook_parameters(params, "sweep", device=device),
+                python_command(params, device),
+            )
+            break
+        except KernelDied as error:  # the draft knows which point it was, so a new kernel goes on past it
+            print(f"The kernel died; restarting the sweep of {device}.", flush=True)
+            reason = str(error)
+        except RunError as error:
+            reason = str(error)
+            break
+    if not record.exists():
+        record_failure(params, f"sweep_{slug}", key, reason, notebook)
+    return record.exists()
+
+
+def record_failure(params: Params, name: str, key: str, reason: str, notebook: Path) -> None:
+    print(f"{name} failed. {reason}\n  See {notebook}", file=sys.stderr, flush=True)
+    for private, public in ((params.workdir, "."), (Path.home(), "~")):  # the report is shared
+        reason = reason.replace(str(private), public) if len(private.parts) > 1 else reason
+    failure = Failure(
+        name=name, key=key, reason=reason[:600], notebook=str(notebook.relative_to(params.workdir))
+    )
+    _folder.write(params.results_folder / f"failed_{name}.json", failure)
+
+
+@contextmanager
+def pointing_to(notebook: Path, stage: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise RunError(f"{stage} failed. {error}\n  See {notebook}") from None

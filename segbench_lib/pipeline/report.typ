@@ -1,0 +1,45 @@
+#let soft = rgb("#57606a")
+#let flag = rgb("#a13c00")
+#let sans = "DejaVu Sans"
+
+#set page(paper: "a4", margin: (x: 1.9cm, y: 2cm), numbering: "1 / 1")
+#set text(font: ("Libertinus Serif", sans), size: 10.5pt, lang: "en", ligatures: false)
+#show heading: set text(font: sans)
+#show heading.where(level: 1): set text(size: 12.5pt)
+#show heading.where(level: 1): set block(above: 1.8em, below: 0.9em)
+#show heading.where(level: 2): set text(size: 10pt)
+
+#let report-title(body) = block(below: 0.8em, text(font: sans, size: 17pt, weight: "bold", body))
+#let byline(body) = block(text(font: sans, size: 8pt, fill: soft, body))
+#let tainted(body) = text(fill: flag, style: "italic", body)
+#let caption(body) = text(font: sans, size: 7.8pt, fill: soft, body)
+#let contents() = block(breakable: false, outline(depth: 1))
+
+#let panel(colour, tint, items) = block(
+  width: 100%, inset: 8pt, fill: tint, stroke: (left: 2.5pt + colour),
+  items.pos().map(item => block(spacing: 0.8em, item)).join(),
+)
+#let verdict(..items) = panel(rgb("#0a5ba8"), rgb("#f3f7fb"), items)
+#let caution(..items) = text(size: 9.5pt, panel(flag, rgb("#fdf6ef"), items))
+
+#let captioned-figure(title, body) = block(breakable: false, above: 1.4em, below: 1.4em)[#body #caption(title)]
+#let captioned-table(title, rows: 0, body) = block(breakable: rows > 14, above: 1.4em, below: 1.4em)[
+  #block(sticky: true, below: 0.6em, caption(title))
+  #body
+]
+
+// `shares` are the columns' widths in characters. The type shrinks until they all fit the page.
+#let fitted-table(shares, head, cells) = layout(page => {
+  set text(font: sans, size: calc.max(5.8pt, calc.min(7.6pt, page.width / shares.sum() / 0.62)))
+  show table.cell.where(y: 0): set text(weight: "bold", size: 0.92em)
+  table(
+    columns: shares.map(share => share * 1fr),
+    inset: (x: 3pt, y: 3.2pt),
+    stroke: none,
+    fill: (_, row) => if row > 0 and calc.even(row) { rgb("#f3f5f7") },
+    table.hline(stroke: 0.8pt),
+    table.header(..head, table.hline(stroke: 0.4pt)),
+    ..cells,
+    table.hline(stroke: 0.8pt),
+  )
+})

@@ -1,0 +1,80 @@
+"""The study's own `results_*.json` files, as `segbench import` accepts them. They are kept unchanged."""
+
+from pathlib import Path
+from typing import Any
+
+from segbench_lib.records._folder import validate
+from segbench_lib.records._result import Amount, Positive, Share, Stored
+
+
+class _Config(Stored):
+    image_height: Positive
+    image_width: Positive
+    batch_size: Positive
+    num_epochs: Positive
+    learning_rate: Positive
+    num_workers: Amount
+    num_classes: Positive
+
+
+class _Model(Stored):
+    total_params: Positive
+    model_memory_gb: Amount
+
+
+class _Timing(Stored):
+    total_training_time_sec: Positive
+    avg_epoch_time_sec: Positive
+    avg_batch_time_sec: Positive
+    min_batch_time_sec: Positive | None = None
+    max_batch_time_sec: Positive | None = None
+    throughput_samples_per_sec: Positive
+
+
+class _Memory(Stored):
+    peak_memory_allocated_gb: Amount
+    peak_memory_reserved_gb: Amount
+    avg_memory_allocated_gb: Amount
+
+
+class _Test(Stored):
+    accuracy: Share
+    mean_precision: Share
+    mean_recall: Share
+    mean_f1: Share
+    mean_iou: Share
+    per_class_iou: list[Share] = []
+    avg_batch_time: Positive
+    min_batch_time: Positive | None = None
+    max_batch_time: Positive | None = None
+    throughput_samples_per_sec: Positive
+
+
+class _Sizes(Stored):
+    train_samples: Positive
+    val_samples: Positive
+    test_samples: Positive
+
+
+class PublishedRun(Stored):
+    device: str
+    pytorch_version: str
+    config: _Config
+    model_info: _Model
+    timing: _Timing
+    memory: _Memory
+    test_metrics: _Test
+    history: dict[str, list[float]] = {}
+    dataset_info: _Sizes
+
+
+def is_published(content: Any) -> bool:
+    return (
+        isinstance(content, dict)
+        and "format" not in content
+        and bool({"test_metrics", "model_info"} & content.keys())
+    )
+
+
+def as_published(path: Path, content: Any) -> PublishedRun:
+    return validate(path, content, PublishedRun)

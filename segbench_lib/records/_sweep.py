@@ -1,0 +1,46 @@
+"""`sweep_<device>.json`: step timings at many settings of one device."""
+
+from typing import Literal
+
+from segbench_lib.records._result import Count, Environment, Parity, Positive, Recipe, Stored
+
+SWEEP_FORMAT = 1
+Part = Literal["batch", "resolution", "steps", "input", "models"]
+
+
+class Point(Stored):
+    """One setting. Each list has one figure a repeat."""
+
+    part: Part
+    series: str
+    label: str
+    model: str
+    width: int | None
+    batch_size: int
+    height: int
+    crop_width: int
+    recipe: Recipe
+    source: Literal["png", "store", "resident"] | None = None
+    status: Literal["ok", "out of memory", "unsupported", "failed"] = "ok"
+    detail: str | None = None
+    step_ms: list[Positive] = []
+    inference_ms: list[Positive] = []
+    feed_ms: list[Positive] = []  # a batch from the input pipeline alone
+    fed_step_ms: list[Positive] = []  # a step on batches from that pipeline
+    peak_bytes: Count | None = None
+    parameters: Count | None = None
+    train_flops: float | None = None  # of one sample
+    parity: Parity | None = None
+
+
+class SweepRecord(Stored):
+    format: int = SWEEP_FORMAT
+    device: str
+    key: str
+    finished_at: str | None = None
+    environment: Environment
+    memory_kind: str
+    classes: int
+    latency_limit_ms: Positive
+    points: list[Point] = []
+    attempting: dict[str, int] = {}  # in a draft: points that were under way when the process died

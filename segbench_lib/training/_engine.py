@@ -1,0 +1,200 @@
+"""A network, its optimiser and a recipe on one device: the steps that everything else times."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from segbench_lib.data._classes import IGNORE
+from segbench_lib.devices._device import Device, conv_relu
+from segbench_lib.models._rewrites import can_rewrite, folded, refresh, rewrite
+from segbench_lib.params._schema import TrainingSettings
+from segbench_lib.records._result import Recipe
+from segbench_lib.training._scores import Tally
+from segbench_lib.training._team import Team
+
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class _Logits(nn.Module):
+    """From the uint8 crops of the frame store to logits, in the recipe's layout and precision."""
+
+    def __init__(self, network: nn.Module, device: Device, recipe: Recipe, classes: int):
+        super().__init__()
+        self.network, self.device, self.recipe, self.classes = network, device, recipe, classes
+
+    def logits(self, images: Tensor) -> Tensor:
+        images = images.float().permute(0, 3, 1, 2) / 255
+        with self.device.autocast(self.recipe):
+            return self.network(images if self.recipe.channels_last else images.contiguous())
+
+
+class _Predict(_Logits):
+    def forward(self, images: Tensor) -> Tensor:
+        return self.logits(images).argmax(1).int()
+
+
+class _Score(_Logits):
+    """Loss and confusion are part of the module, so that a compiler fuses them with the network."""
+
+    def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, labels = self.logits(images), labels.long()
+        loss_sum = F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="sum")
+        logits = logits.detach()
+        return loss_sum, self.device.confusion(labels, logits.argmax(1), self.classes), logits
+
+
+class Engine:
+    def __init__(
+        self,
+        device: Device,
+        network: nn.Module,
+        classes: int,
+        settings: TrainingSettings,
+        recipe: Recipe,
+        team: Team | None = None,
+    ):
+        """`network` stays as it is, on the CPU; the engine trains a copy."""
+        self.device, self.recipe, self.team = device, applicable(recipe, network), team or Team()
+        self.tally = Tally(device, classes)
+        recipe, self._start = self.recipe, network.state_dict()
+        self.switches = device.apply(recipe)
+        self.model = copy.deepcopy(network)
+        rewrite(self.model, recipe.skip_bias, recipe.pad_channels)
+        if recipe.channels_last:
+            self.model = self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = self.model.to(device.torch_device)
+        # After the move: a lazy device swaps the parameter objects.
+        self.optimizer = _optimizer(self.model.parameters(), settings, recipe.fused_optimizer)
+        self._scaler = torch.amp.GradScaler(device.torch_device.type) if recipe.precision == "fp16" else None
+        self._twin = self.model
+        if recipe.fold_norm:
+            self._twin = folded(self.model, DTYPES[recipe.precision], conv_relu if recipe.fuse_relu else None)
+
+        def prepare(kind: type[_Logits], model: nn.Module, training: bool) -> Callable[..., Any]:
+            module: nn.Module = kind(model, device, recipe, classes)
+            return device.compile(self.team.wrap(module) if training else module, recipe, training)
+
+        self._train = prepare(_Score, self.model, training=True)
+        self._score = prepare(_Score, self._twin, training=False)
+        self._predict = prepare(_Predict, self._twin, training=False)
+
+    def start_training(self) -> None:
+        self.device.apply(self.recipe)  # the switches are global, and engines may take turns
+        self.model.train()
+
+    def start_evaluating(self) -> None:
+        self.device.apply(self.recipe)
+        self.model.eval()
+        self.team.align_buffers(self.model)
+        if self._twin is not self.model:
+            refresh(self._twin, self.model)
+        self.device.mark_step()
+
+    def backward(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Forward and backward on one batch, which is added to the tally. Returns the logits."""
+        self.optimizer.zero_grad(set_to_none=True)
+        loss_sum, confusion, logits = self._train(images, labels)
+        # The mean over the labelled pixels of all cards. A batch with none gives 0, not NaN.
+        loss = loss_sum / self.team.mean_(confusion.sum().float().clamp(min=1e-3))
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
+        self.tally.add(loss_sum.detach(), confusion, labels.numel())
+        return logits
+
+    def step(self, images: Tensor, labels: Tensor) -> None:
+        self.backward(images, labels)
+        self.device.mark_step()
+        if self._scaler:
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        else:
+            self.optimizer.step()
+        self.device.mark_step()
+
+    @torch.no_grad()
+    def score(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Add one batch to the tally without training. Returns the logits."""
+        loss_sum, confusion, logits = self._score(images, labels)
+        self.tally.add(loss_sum, confusion, labels.numel())
+        self.device.mark_step()
+        return logits
+
+    @torch.no_grad()
+    def predict(self, images: Tensor) -> Tensor:
+        self._last = self._predict(images)  # a lazy device computes only what something still refers to
+        self.device.mark_step()
+        return self._last
+
+    def gradient(self) -> Tensor:
+        """All gradients as one vector on the CPU."""
+        parts = [torch.zeros(p.shape) if p.grad is None else p.grad.cpu() for p in self.model.parameters()]
+        return torch.cat([part.flatten() for part in parts]) / (
+            self._scaler.get_scale() if self._scaler else 1
+        )
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+
+    def weights(self) -> dict[str, Tensor]:
+        return _on_host(self.model.state_dict())
+
+    def state(self) -> dict[str, Any]:
+        scaler = self._scaler.state_dict() if self._scaler else {}
+        return {"model": self.weights(), "optimizer": _on_host(self.optimizer.state_dict()), "scaler": scaler}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.load_weights(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        for weight, moments in self.optimizer.state.items():
+            for key, moment in moments.items():
+                if isinstance(moment, Tensor) and moment.shape == weight.shape:
+                    moments[key] = torch.empty_like(weight).copy_(moment)  # fused kernels assume one layout
+        if self._scaler:
+            self._scaler.load_state_dict(state["scaler"])
+        self.device.mark_step()
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        self.model.load_state_dict(weights)
+        self.device.mark_step()
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        """Back to the first weights and a fresh optimiser, in place, so that nothing compiles again."""
+        for moments in self.optimizer.state.values():
+            for moment in moments.values():
+                if isinstance(moment, Tensor):
+                    moment.zero_()
+        self.tally.total(self.team)
+        self.load_weights(self._start)
+
+
+def applicable(recipe: Recipe, network: nn.Module) -> Recipe:
+    """`recipe` without the rewrites that this network has no layers for, so that the record stays true."""
+    if can_rewrite(network):
+        return recipe
+    return recipe.but(skip_bias=False, pad_channels=False, fold_norm=False, fuse_relu=False)
+
+
+def _optimizer(weights: Iterable[Tensor], settings: TrainingSettings, fused: bool) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {
+        "lr": settings.learning_rate,
+        "weight_decay": settings.weight_decay,
+        "fused": fused or None,
+    }
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(weights, momentum=settings.momentum, **shared)
+    kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
+    return kind(weights, betas=(settings.momentum, 0.999), **shared)
+
+
+def _on_host(value: Any) -> Any:
+    """A deep copy whose tensors are on the CPU, in the standard layout."""
+    if isinstance(value, Tensor):
+        return value.detach().cpu().clone(memory_format=torch.contiguous_format)
+    if isinstance(value, dict):
+        return {key: _on_host(item) for key, item in value.items()}
+    return copy.deepcopy(value)

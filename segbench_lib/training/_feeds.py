@@ -1,0 +1,152 @@
+"""Which crops make each batch, and how they reach the device."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from segbench_lib.data import Dataset
+from segbench_lib.data._classes import IGNORE
+from segbench_lib.data._pictures import core_count
+from segbench_lib.devices._device import Device
+from segbench_lib.records._result import Recipe
+from segbench_lib.training._team import FILLER
+
+Batch = tuple[Tensor, Tensor]
+RESIDENT_SHARE = 0.25  # of the card's memory; the rest is left to the network
+_UPLOAD_BYTES = 2**26
+
+
+class Crops(Protocol):
+    def batch(self, split: str, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def training_batches(size: int, batch_size: int, seed: int, epoch: int, static: bool) -> list[list[int]]:
+    """An epoch's order. It depends on nothing but these arguments, so all devices and restarts share it."""
+    order = np.random.default_rng([seed, epoch]).permutation(size).tolist()
+    batches = [order[start : start + batch_size] for start in range(0, size, batch_size)]
+    return batches[:-1] if static and len(batches[-1]) < len(batches[0]) else batches
+
+
+def evaluation_batches(size: int, batch_size: int, static: bool) -> list[list[int]]:
+    batches = [list(range(start, min(size, start + batch_size))) for start in range(0, size, batch_size)]
+    batches[-1] += [FILLER] * (batch_size - len(batches[-1])) * static
+    return batches
+
+
+def settle_feed(recipe: Recipe, device: Device, dataset: Dataset, workers: int) -> Recipe:
+    """`recipe` with the feed that will really be used: frames that do not fit the card go through a loader."""
+    fits = device.kind == "cpu" or dataset.stored_bytes <= RESIDENT_SHARE * device.capacity_bytes
+    if recipe.feed == "resident" and fits:
+        return recipe.but(workers=0)
+    return recipe.but(feed="loader", workers=min(workers, core_count()))
+
+
+def open_feed(dataset: Dataset, device: Device, recipe: Recipe) -> "Feed":
+    if recipe.feed == "loader":
+        return LoaderFeed(dataset, device, recipe)
+    return Feed(dataset) if device.kind == "cpu" else ResidentFeed(dataset, device)
+
+
+class Feed:
+    """Cuts crops in this process, straight from the memory-mapped store."""
+
+    resident_bytes = 0
+
+    def __init__(self, crops: Crops):
+        self._reader = _Reader(crops)
+        self.waited_s = 0.0
+
+    def batches(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
+        """The batches, on the device. The host's wait for them is added to `waited_s`."""
+        start = time.perf_counter()  # host time on purpose: waiting for the device here would stall it
+        for batch in self._read(split, batches):
+            self.waited_s += time.perf_counter() - start
+            yield batch
+            start = time.perf_counter()
+
+    def close(self) -> None:
+        pass
+
+    def _read(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
+        return (self._reader[split, numbers] for numbers in batches)
+
+
+class LoaderFeed(Feed):
+    """A DataLoader, whose workers live for the whole run and serve every split."""
+
+    def __init__(self, crops: Crops, device: Device, recipe: Recipe):
+        super().__init__(crops)
+        self._target = device.torch_device
+        self._order: list[tuple[str, list[int]]] = []
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # about more workers than cores, which a sweep asks for
+            self._loader: DataLoader[Batch] | None = DataLoader(
+                self._reader,
+                batch_size=None,
+                sampler=self._order,
+                num_workers=recipe.workers,
+                pin_memory=recipe.pin_memory,
+                persistent_workers=recipe.workers > 0,
+                multiprocessing_context=device.worker_start if recipe.workers else None,
+                generator=torch.Generator(),  # so that starting workers draws nothing from the global one
+            )
+
+    def close(self) -> None:
+        self._loader = None
+
+    def _read(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
+        assert self._loader is not None, "the feed is closed"
+        self._order[:] = [(split, numbers) for numbers in batches]
+        for images, labels in self._loader:
+            yield images.to(self._target, non_blocking=True), labels.to(self._target, non_blocking=True)
+
+
+class ResidentFeed(Feed):
+    """Keeps all frames on the device as uint8, and cuts crops there."""
+
+    def __init__(self, dataset: Dataset, device: Device):
+        super().__init__(dataset)
+        self._dataset, self.resident_bytes = dataset, dataset.stored_bytes
+        self._images, self._labels = (_upload(plane, device.torch_device) for plane in dataset._planes())
+
+    def _read(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
+        for numbers in batches:
+            images, labels = zip(*(self._crop(split, number) for number in numbers), strict=True)
+            yield torch.stack(images), torch.stack(labels)
+
+    def _crop(self, split: str, number: int) -> Batch:
+        height, width = self._dataset.info.crop_height, self._dataset.info.crop_width
+        span, shape, top, left = self._dataset._window(split, max(number, 0))
+        image = self._images[span].view(*shape, 3)[top : top + height, left : left + width]
+        label = self._labels[span].view(shape)[top : top + height, left : left + width]
+        if label.shape != (height, width):
+            missing = (0, width - label.shape[1], 0, height - label.shape[0])
+            image, label = F.pad(image, (0, 0, *missing)), F.pad(label, missing, value=IGNORE)
+        return image, torch.full_like(label, IGNORE) if number == FILLER else label
+
+
+class _Reader(torch.utils.data.Dataset[Batch]):
+    def __init__(self, crops: Crops):
+        self._crops = crops
+
+    def __getitem__(self, item: tuple[str, list[int]]) -> Batch:
+        images, labels = self._crops.batch(*item)
+        return torch.from_numpy(images), torch.from_numpy(labels)
+
+
+def _upload(plane: np.ndarray, target: torch.device) -> Tensor:
+    """In pieces, so that the host never holds a second copy."""
+    resident = torch.empty(plane.shape, dtype=torch.uint8, device=target)
+    for start in range(0, len(plane), _UPLOAD_BYTES):
+        resident[start : start + _UPLOAD_BYTES] = torch.from_numpy(
+            plane[start : start + _UPLOAD_BYTES].copy()
+        )
+    return resident

@@ -1,0 +1,130 @@
+"""Memory and power, sampled from a thread so that the loop does no extra work."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from segbench_lib.devices._device import Device, Meter, NoMeter
+from segbench_lib.records._result import Energy, PhaseMemory, PowerReading, Stored
+
+MEMORY_PERIOD_S = 0.1
+POWER_PERIOD_S = 1.0
+MIN_ENERGY_WINDOW_S = 1.0  # counters move about ten times a second, so shorter windows read as noise
+_MOST_READINGS = 600
+
+
+class _Phase(Stored):
+    peak_bytes: int = 0
+    reserved_bytes: int | None = None
+    sum_bytes: int = 0
+    samples: int = 0
+
+
+class Watched(Stored):
+    """All that the monitor has seen. It is part of a checkpoint."""
+
+    phases: dict[str, _Phase] = {}
+    readings: list[PowerReading] = []
+    energy_j: float | None = 0.0
+    metered_s: float = 0.0
+
+
+class Monitor:
+    def __init__(self, device: Device):
+        self._device, self.seen = device, Watched()
+        self._meter: Meter | None = None
+        self.meter_problem: str | None = None
+        try:
+            self._meter = device.meter()
+        except NoMeter as error:
+            self.meter_problem = str(error)
+
+    @contextmanager
+    def memory(self, name: str) -> Iterator[None]:
+        """The allocator's own peak over a phase, and its average over time, inside steps too."""
+        phase = self.seen.phases.setdefault(name, _Phase())
+
+        def sample() -> None:
+            use = self._device.memory()
+            phase.peak_bytes = max(phase.peak_bytes, use.peak_allocated_bytes or use.allocated_bytes)
+            if use.peak_reserved_bytes is not None:
+                phase.reserved_bytes = max(phase.reserved_bytes or 0, use.peak_reserved_bytes)
+            phase.sum_bytes += use.allocated_bytes
+            phase.samples += 1
+
+        self._device.reset_peak_memory()
+        with _every(MEMORY_PERIOD_S, sample):
+            yield
+        sample()
+
+    @contextmanager
+    def power(self) -> Iterator[None]:
+        """Add a stretch of training to the energy. The device must be idle at both ends."""
+        meter, seen = self._meter, self.seen
+        if meter is None:
+            yield
+            return
+        start_s, start_j = time.perf_counter(), meter.energy_j()
+        taken: list[PowerReading] = []
+
+        def sample() -> None:
+            at_s = seen.metered_s + time.perf_counter() - start_s
+            reading = {
+                "power_w": meter.power_w(),
+                "clock_mhz": meter.clock_mhz(),
+                "throttled": meter.throttled(),
+            }
+            taken.append(PowerReading.model_validate({"at_s": at_s, **reading}))
+
+        with _every(POWER_PERIOD_S, sample):
+            yield
+        end_j, seconds = meter.energy_j(), time.perf_counter() - start_s
+        sample()
+        watts = [reading.power_w for reading in taken if reading.power_w is not None]
+        if start_j is not None and end_j is not None and end_j >= start_j:
+            used_j: float | None = end_j - start_j
+        else:  # an older card with no counter
+            used_j = sum(watts) / len(watts) * seconds if watts else None
+        seen.energy_j = None if used_j is None or seen.energy_j is None else seen.energy_j + used_j
+        seen.metered_s += seconds
+        seen.readings += taken
+
+    def phases(self) -> dict[str, PhaseMemory]:
+        return {
+            name: PhaseMemory(
+                peak_allocated_bytes=phase.peak_bytes,
+                average_allocated_bytes=phase.sum_bytes // phase.samples,
+                peak_reserved_bytes=phase.reserved_bytes,
+            )
+            for name, phase in self.seen.phases.items()
+            if phase.samples
+        }
+
+    def energy(self) -> Energy | None:
+        if self._meter is None:
+            return None
+        seen = self.seen
+        return Energy(
+            source=self._meter.source,
+            train_j=(seen.energy_j or None) if seen.metered_s >= MIN_ENERGY_WINDOW_S else None,
+            readings=seen.readings[:: math.ceil(len(seen.readings) / _MOST_READINGS) or 1],
+        )
+
+
+@contextmanager
+def _every(period_s: float, sample: Callable[[], None]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(period_s):
+            sample()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

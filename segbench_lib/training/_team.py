@@ -1,0 +1,57 @@
+"""The processes that train one network together: one alone, or one a card under torchrun."""
+
+import os
+from datetime import timedelta
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from segbench_lib.devices._device import Device
+
+T = TypeVar("T")
+FILLER = -1  # a crop number that stands for a sample with no labels
+
+
+class Team:
+    def __init__(self, device: Device | None = None):
+        """With no device, a team of one, whatever the environment says."""
+        self.size = int(os.environ.get("WORLD_SIZE", 1)) if device else 1
+        self.rank = int(os.environ["RANK"]) if self.size > 1 else 0
+        if device and self.size > 1:
+            patience = timedelta(hours=1)  # the others wait while the first compiles or times candidates
+            if not dist.is_initialized():
+                dist.init_process_group(device.collectives, timeout=patience)
+            # Python objects go over gloo: no card is needed for them, and its integers are 64 bits wide.
+            self._hosts = dist.new_group(backend="gloo", timeout=patience)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, batch: list[int]) -> list[int]:
+        """This card's part of a global batch. Filler evens the parts out, so each sample counts once."""
+        return (batch + [FILLER] * (-len(batch) % self.size))[self.rank :: self.size]
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def mean_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+            tensor /= self.size
+        return tensor
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        return DistributedDataParallel(module, broadcast_buffers=False) if self.size > 1 else module
+
+    def align_buffers(self, module: nn.Module) -> None:
+        """Give every card the first one's batch-norm statistics, so that all score the same network."""
+        if self.size > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0)
