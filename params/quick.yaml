@@ -17,3 +17,9 @@ learning_rate: 5e-3
 
 seeds: [1, 2, 3]
 recipes: [reference, tuned]
+
+tune:
+  space:
+    learning_rate: {low: 1e-3, high: 3e-2, log: true, grid_points: 3}
+    batch_size: [4, 8, 16]
+  trials: 26

@@ -21,3 +21,20 @@ compile: off
 autotune: off
 probe_steps: 5
 latency_seconds: 0.1
+
+sweep:
+  batch_sizes: [1, 4]
+  resolutions: [32x48, 64x96]
+  workers: [0, 1]
+  repeats: 2
+  point_seconds: 0.02
+
+tune:
+  space:
+    learning_rate: {low: 3e-3, high: 5e-2, log: true, grid_points: 2}
+    batch_size: [2, 4]
+  evaluations_per_epoch: 2
+  trials: 10
+  round_trials: 4
+  confirm_seeds: 2
+  judge_seeds: 2

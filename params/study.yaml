@@ -23,3 +23,16 @@ skip_cpu: true        # it would take weeks; name it in DEVICES to run it anyway
 
 probe_steps: 30
 latency_seconds: 20
+
+tune:
+  space:
+    learning_rate: {low: 3e-5, high: 1e-2, log: true, grid_points: 4}
+    batch_size: [16, 32]
+    optimizer: [adam, adamw]
+    momentum: {low: 0.8, high: 0.97, grid_points: 1}
+    weight_decay: {low: 1e-6, high: 1e-2, log: true, grid_points: 1}
+    warmup_epochs: {low: 0, high: 2, grid_points: 2}
+    schedule: [plateau, cosine]
+  trials: 80
+  round_trials: 20
+  judge_seeds: 5

@@ -16,9 +16,8 @@ from segbench_lib.records import _folder
 from segbench_lib.records._published import PublishedRun, as_published
 from segbench_lib.records._result import Failure, Result
 from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.records._tuning import TARGET_RULE, TuningRecord, derived_target
 
-TARGET_SHARE = 0.99
 SMALL_STEP_FLOPS = 1e12  # a few milliseconds on a current card, where launching kernels costs as much
 MOST_DRAWN = 3  # experiments that get figures; the rest appear in the tables
 
@@ -238,11 +237,8 @@ def _set_target(experiment: Experiment, given: float | None) -> None:
     if given:
         experiment.target_miou, experiment.target_rule = given, "as the profile sets it"
     elif best:
-        # Half of all runs would miss the median, and one poor seed would make the lowest too easy.
-        experiment.target_miou = TARGET_SHARE * best[(len(best) - 1) // 4]
-        experiment.target_rule = (
-            f"{TARGET_SHARE:.0%} of the lower quartile of the best validation mIoU of the reference runs"
-        )
+        experiment.target_miou = derived_target(best)
+        experiment.target_rule = f"{TARGET_RULE} of the reference runs"
     for run in experiment.runs:
         run.target_miou = experiment.target_miou
 

@@ -4,6 +4,8 @@ import contextlib
 import os
 import platform
 import re
+import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -77,6 +79,18 @@ class Cpu(Device):
         if "bf16" in self.precisions:
             recipes.insert(0, lean.but(label="bf16, rewritten", precision="bf16"))
         return recipes
+
+    @contextlib.contextmanager
+    def memory_guard(self) -> Iterator[None]:
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        if held := getattr(self._process.memory_info(), "data", 0):  # Linux only
+            limit = held + int(0.9 * psutil.virtual_memory().available)
+            if before[0] == resource.RLIM_INFINITY or limit < before[0]:
+                resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         signs = (

@@ -3,7 +3,8 @@
 import os
 import subprocess
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -133,6 +134,11 @@ class Device(ABC):
 
     def release_memory(self) -> None:  # noqa: B027
         """Hand cached memory back, so that the next measurement starts clean."""
+
+    @contextmanager
+    def memory_guard(self) -> Iterator[None]:
+        """Make running out of memory raise an error, rather than get the process killed."""
+        yield
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [torch.profiler.ProfilerActivity.CPU]

@@ -1,12 +1,22 @@
 """Settings that a profile gives in sections of their own: sweep, tune, environments and cluster."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from segbench_lib.params._types import Count, ModelName, Positive, Settings, Several
 
-Resolution = Annotated[str, Field(pattern=r"^\d{2,4}x\d{2,4}$")]
+
+def _halves_four_times(text: str) -> str:
+    if not re.fullmatch(r"\d{2,4}x\d{2,4}", text) or any(
+        int(side) % 16 or int(side) < 32 for side in text.split("x")
+    ):
+        raise ValueError("give HEIGHTxWIDTH in multiples of 16, from 32")
+    return text
+
+
+Resolution = Annotated[str, AfterValidator(_halves_four_times)]
 Tunable = Literal[
     "learning_rate", "batch_size", "weight_decay", "optimizer", "momentum", "warmup_epochs", "schedule"
 ]
@@ -64,11 +74,12 @@ class Tune(Settings):
     recipe: Literal["reference", "tuned"] = "tuned"
     max_epochs: Count | None = None
     evaluations_per_epoch: Annotated[int, Field(ge=1, le=100)] = 4
-    trials: Count = 16
+    trials: Count = 26
     grid_trials: Count | None = None
     device_hours: Positive | None = None
     round_trials: Count = 8
     confirm_seeds: Annotated[int, Field(ge=2, le=100)] = 3
+    judge_seeds: Annotated[int, Field(ge=2, le=100)] = 3
     rule: Literal["confirmed", "plain"] = "confirmed"
     workers: Count = 1
     seed: Annotated[int, Field(ge=0, le=1000)] = 0

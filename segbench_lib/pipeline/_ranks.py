@@ -76,7 +76,7 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _leave_with(owner: int, parent: int) -> None:
+def leave_with(owner: int, parent: int) -> None:
     """torchrun outlives a killed segbench, and its ranks outlive it. Neither may keep a card."""
     while (
         os.getppid() == parent
@@ -90,7 +90,7 @@ def _leave_with(owner: int, parent: int) -> None:
 def _run_rank(folder: Path) -> int:
     job, rank = json.loads((folder / "job.json").read_text()), int(os.environ["RANK"])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    threading.Thread(target=_leave_with, args=(job["owner"], os.getppid()), daemon=True).start()
+    threading.Thread(target=leave_with, args=(job["owner"], os.getppid()), daemon=True).start()
     notebook = Path(job["notebook"])
     try:
         output = notebook.with_stem(f"{notebook.stem}_rank{rank}") if rank else notebook

@@ -74,7 +74,7 @@ def submit(params: Params, stages: list[str], devices: Findings) -> int:
     try:
         ready = ""
         if stages != ["sweep"]:
-            queue("prepare", _prepare, stages[0], runs)
+            queue("prepare", _prepare, stages, runs)
             ready = f"afterok:{jobs['prepare']}"
         for run in to_do:
             queue(run.name, _train, run, after=ready, device=run.device, cards=run.cards)
@@ -222,9 +222,9 @@ def _submit(params: Params, name: str, task: _Task, resources: dict[str, Any], a
         ) from None
 
 
-def _prepare(params: Params, command: str, runs: list[_plan.Planned]) -> None:
+def _prepare(params: Params, stages: list[str], runs: list[_plan.Planned]) -> None:
     try:
-        dataset = _stages.prepare(params, command)
+        dataset = _stages.prepare(params, stages[0])
     except (InputError, RunError) as error:
         _stages.record_failure(
             params, "prepare", "", str(error), params.results_folder / "01_prepare_data.ipynb"
@@ -232,6 +232,8 @@ def _prepare(params: Params, command: str, runs: list[_plan.Planned]) -> None:
         raise
     if runs:
         _plan.tidy(params.results_folder, _plan.current_keys(params, dataset), runs, {})
+    if "tune" in stages:
+        _tune.set_aside_stale(params, dataset.info.fingerprint)
 
 
 def _train(params: Params, run: _plan.Planned) -> bool:

@@ -17,8 +17,10 @@ def run_key(params: Params, data_fingerprint: str, notebook: str = "02_train.ipy
     return digest(settings, data_fingerprint, code_digest(params.model, notebook))
 
 
-def code_digest(model: str, notebook: str = "02_train.ipynb") -> str:
-    files = sorted(file for name in _MEASURING_PACKAGES for file in (PACKAGE / name).glob("*.py"))
+def code_digest(model: str, notebook: str = "02_train.ipynb", *more_packages: str) -> str:
+    files = sorted(
+        file for name in (*_MEASURING_PACKAGES, *more_packages) for file in (PACKAGE / name).glob("*.py")
+    )
     cells = json.loads(read_text(shipped("notebooks", notebook)))["cells"]
     # Trying values in the parameters cell, or saving outputs, is no change: the pipeline sets every parameter.
     steps = [
@@ -50,3 +52,10 @@ def sweep_key(params: Params) -> str:
     used = {key: settings[key] for key in ("model", "width", "batch_size", "optimizer", "workers", "compile")}
     code = [code_digest(model, "03_sweep.ipynb") for model in (params.model, *params.sweep.models)]
     return digest(used, params.crop_height, params.crop_width, params.sweep.model_dump(), code)
+
+
+def tuning_key(params: Params, data_fingerprint: str) -> str:
+    """More workers or another strategy may join a study. Any other change starts a new one."""
+    search = params.tune.model_dump(exclude={"workers", "strategies"})
+    settings = params.pick(TrainingSettings) | {"compile": params.compile, "target": params.target_miou}
+    return digest(search, settings, data_fingerprint, code_digest(params.model, "04_tune.ipynb", "tuning"))

@@ -21,8 +21,10 @@ class Point(Stored):
     crop_width: int
     recipe: Recipe
     source: Literal["png", "store", "resident"] | None = None
-    status: Literal["ok", "out of memory", "unsupported", "failed"] = "ok"
+    status: Literal["ok", "out of memory", "unsupported", "skipped", "failed"] = "ok"
     detail: str | None = None
+    against: str | None = None  # the label of the point that this one changes
+    visits: int = 0
     step_ms: list[Positive] = []
     inference_ms: list[Positive] = []
     feed_ms: list[Positive] = []  # a batch from the input pipeline alone

@@ -1,11 +1,36 @@
 """`tuning.json`: every trial of every search strategy, and what each search concluded."""
 
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from segbench_lib.records._result import Amount, Share, Stored
 
 TUNING_FORMAT = 1
 Setting = int | float | str
+
+
+class Evaluation(NamedTuple):
+    """One validation of a trial under way."""
+
+    epochs: float
+    seconds: float  # of training and validation
+    miou: float
+    device_s: float  # everything so far, set-up and compilation included
+
+
+class TrialFailed(Exception):
+    def __init__(self, detail: str, device_s: float):
+        super().__init__(detail)
+        self.detail, self.device_s = detail, device_s
+
+
+def derived_target(best_mious: Iterable[float]) -> float:
+    """Half of all runs would miss the median, and one poor seed would make the lowest too easy."""
+    ordered = sorted(best_mious)
+    return 0.99 * ordered[(len(ordered) - 1) // 4]
+
+
+TARGET_RULE = "99% of the lower quartile of the best validation mIoU"
 
 
 class Trial(Stored):

@@ -22,12 +22,12 @@ BATCH, SIDE = 4, 64
 class ParityCheck:
     """Holds the float64 answers for one network, so that several recipes can be checked against them."""
 
-    def __init__(self, network: nn.Module, classes: int, size: tuple[int, int] = (SIDE, SIDE)):
+    def __init__(self, network: nn.Module, classes: int):
         self._network, self._classes = copy.deepcopy(network), classes
         for layer in self._network.modules():
             if isinstance(layer, nn.modules.dropout._DropoutNd):
                 layer.p = 0  # devices draw different random numbers
-        scenes = [draw_scene(*size, seed=0, frame=frame) for frame in range(BATCH)]
+        scenes = [draw_scene(SIDE, SIDE, seed=0, frame=frame) for frame in range(BATCH)]
         self._images = torch.from_numpy(np.stack([image for image, _ in scenes]))
         self._labels = torch.from_numpy(np.stack([labels % classes for _, labels in scenes]))
         exact, images = (
@@ -46,6 +46,14 @@ class ParityCheck:
             exact(images)
             self._inferred = exact.eval()(images)
         self._later_weights = exact.float().state_dict()
+
+    @classmethod
+    def if_possible(cls, network: nn.Module, classes: int) -> "ParityCheck | None":
+        """None for a user's network that fixes its input's size or type."""
+        try:
+            return cls(network, classes)
+        except (RuntimeError, ValueError, AssertionError):
+            return None
 
     def measure(self, device: Device, recipe: Recipe) -> Parity:
         engine = Engine(device, self._network, self._classes, TrainingSettings(), recipe)

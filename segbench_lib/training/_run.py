@@ -229,11 +229,9 @@ class Run:
 
     @cached_property
     def _parity_check(self) -> ParityCheck | None:
-        try:
-            return ParityCheck(self._network, len(self._dataset.info.classes))
-        except (RuntimeError, ValueError, AssertionError):  # a user's network may fix its input size or type
+        if not (check := ParityCheck.if_possible(self._network, len(self._dataset.info.classes))):
             self._notes.append("Parity was not measured: the network does not run in float64 on 64x64 crops.")
-            return None
+        return check
 
     def _measure_parity(self, recipe: Recipe) -> Parity | None:
         return self._parity_check.measure(self._device, recipe) if self._parity_check else None

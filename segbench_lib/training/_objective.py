@@ -1,0 +1,83 @@
+"""A tuning trial: the real training loop, validated several times an epoch. It never reads the test split."""
+
+import gc
+import math
+from collections.abc import Iterator, Mapping
+
+from segbench_lib.data import Dataset
+from segbench_lib.devices._device import Device
+from segbench_lib.models._build import build_model, describe
+from segbench_lib.params import Params
+from segbench_lib.records._tuning import Evaluation, Setting, TrialFailed
+from segbench_lib.training._clock import Clock
+from segbench_lib.training._engine import Engine
+from segbench_lib.training._failures import explained
+from segbench_lib.training._feeds import open_feed, settle_feed
+from segbench_lib.training._loop import Loop
+from segbench_lib.training._recipes import default_recipe
+from segbench_lib.training._scores import scores
+
+
+class Objective:
+    """Call it with settings and a seed. It trains for as long as its evaluations are consumed."""
+
+    def __init__(self, device: Device, dataset: Dataset, params: Params):
+        self._device, self._dataset, self._params = device, dataset, params
+        self.device, self.data = device.name, dataset.info
+        classes = len(self.data.classes)
+        describe(
+            params.model,
+            build_model(params.model, classes, params.width),
+            classes,
+            self.data.crop_height,
+            self.data.crop_width,
+        )
+        self._recipe = settle_feed(
+            default_recipe(device, params.tune.recipe, params), device, dataset, params.workers
+        )
+        self._feed = open_feed(dataset, device, self._recipe)
+
+    def __call__(self, settings: Mapping[str, Setting], seed: int) -> Iterator[Evaluation]:
+        clock, params = Clock(self._device), self._params.changed(**settings, cards=[1])
+        out_of_memory = False
+        with explained(self._device, params.batch_size):
+            try:
+                with self._device.memory_guard():
+                    yield from self._train(params, seed, clock)
+            except (RuntimeError, MemoryError) as error:
+                if not (out_of_memory := self._device.is_out_of_memory(error)):
+                    raise
+        if out_of_memory:  # only here has the error let go of the frames that hold the tensors
+            gc.collect()
+            self._device.release_memory()
+            raise TrialFailed("out of memory", clock.total_s())
+
+    def _train(self, params: Params, seed: int, clock: Clock) -> Iterator[Evaluation]:
+        classes = len(self.data.classes)
+        engine = Engine(
+            self._device,
+            build_model(params.model, classes, params.width, seed),
+            classes,
+            params,
+            self._recipe,
+        )
+        loop = Loop(engine, self._feed, self._dataset, params, seed)
+        if params.tune.objective == "seconds":  # compiling is charged, but is no part of the time to target
+            loop.warm_up(("val",))
+        steps = len(loop.epoch_batches(0))
+        times = params.tune.evaluations_per_epoch
+        ends = sorted({math.ceil(steps * part / times) for part in range(1, times + 1)})
+        for epoch in range(params.epochs):
+            for start, end in zip([0, *ends], ends, strict=False):
+                with clock.part("training"):
+                    train_loss, _ = loop.train(epoch, range(start, end))
+                    loss, confusion = loop.evaluate("val")
+                if not math.isfinite(train_loss + loss):
+                    raise TrialFailed("diverged", clock.total_s())
+                yield Evaluation(
+                    epoch + end / steps,
+                    clock.parts_s["training"],
+                    scores(loss, confusion).mean_iou,
+                    clock.total_s(),
+                )
+            loop.schedule.end_epoch(loss)

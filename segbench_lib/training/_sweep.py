@@ -1,0 +1,213 @@
+"""Timing single steps at many settings of one device, in turn and resumably."""
+
+import gc
+import itertools
+import statistics
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import get_args
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from segbench_lib._errors import InputError, suggest
+from segbench_lib._files import digest, write_json
+from segbench_lib.data import Dataset, prepare
+from segbench_lib.data._png_crops import PngCrops
+from segbench_lib.devices._device import Device
+from segbench_lib.models._build import build_model, describe
+from segbench_lib.params import Params
+from segbench_lib.records import _folder
+from segbench_lib.records._keys import code_digest, sweep_key
+from segbench_lib.records._sweep import Part, Point, SweepRecord
+from segbench_lib.training._clock import Clock
+from segbench_lib.training._engine import Engine, applicable
+from segbench_lib.training._feeds import Batch, LoaderFeed, open_feed
+from segbench_lib.training._monitor import Monitor
+from segbench_lib.training._parity import ParityCheck
+from segbench_lib.training._probes import repeat_for
+from segbench_lib.training._provenance import environment
+from segbench_lib.training._sweep_plan import plan
+
+CLASSES = 20
+_WARM_STEPS = 2
+_MOST_DEATHS = 2  # once may be the user stopping the sweep
+
+
+class Sweep:
+    def __init__(self, device: Device, params: Params):
+        self._device, self._params, self._clock = device, params, Clock(device)
+        self._network = cache(self._build)
+        name, key = _folder.device_slug(device.name), sweep_key(params)
+        self._path = params.results_folder / f"sweep_{name}.json"
+        self._draft = (
+            params.results_folder
+            / "checkpoints"
+            / f"sweep_{name}-{digest(key, device.hardware, str(torch.__version__))}.json"
+        )
+        self._record = SweepRecord(
+            device=device.name,
+            key=key,
+            environment=environment(device, code_digest(params.model, "03_sweep.ipynb"), {}),
+            memory_kind=device.memory_kind,
+            classes=CLASSES,
+            latency_limit_ms=params.sweep.latency_limit_ms,
+        )
+        if self._draft.exists():
+            self._record = _folder.read(self._draft, SweepRecord)
+            print(f"Resuming the sweep of {device.name}.", flush=True)
+        for model in (params.model, *params.sweep.models * ("models" in params.sweep.parts)):
+            self._network(model)  # a network of the wrong shape is refused before any timing
+
+    def measure(self, part: Part) -> SweepRecord:
+        """Time one part: batch, resolution, steps, input or models. Returns all that is measured so far."""
+        if part not in get_args(Part):
+            raise InputError(f"A sweep has no part '{part}'. {suggest(part, get_args(Part))}")
+        record, repeats = self._record, self._params.sweep.repeats
+        if part not in self._params.sweep.parts:
+            return record
+        if not any(point.part == part for point in record.points):
+            record.points += plan(part, self._device, self._params)
+        points = [point for point in record.points if point.part == part]
+        visits = list(itertools.product(range(repeats), points))
+        for repeat, point in tqdm(visits, f"{self._device.name} {part}", leave=False, unit="point"):
+            still_infers = point.status == "out of memory" and point.inference_ms
+            if point.visits <= repeat and (point.status == "ok" or still_infers):
+                self._visit(point, points)
+        print(
+            f"{self._device.name} sweep, {part}: {sum(point.status == 'ok' for point in points)} of {len(points)} points measured",
+            flush=True,
+        )
+        return record
+
+    def save(self) -> None:
+        """Write the record. One that stood under its name is set aside."""
+        self._record.finished_at = _folder.now()
+        _folder.write(self._path, self._record)
+        self._draft.unlink(missing_ok=True)
+
+    def _visit(self, point: Point, points: list[Point]) -> None:
+        record, name = self._record, f"{point.part}/{point.series}/{point.label}"
+        earlier = [other for other in points[: points.index(point)] if other.series == point.series]
+        if point.part in ("batch", "resolution") and any(
+            other.status == "out of memory" and not other.inference_ms for other in earlier
+        ):
+            point.status, point.detail = "skipped", "a smaller size ran out of memory"
+        elif record.attempting.get(name, 0) >= _MOST_DEATHS:
+            point.status, point.detail = "out of memory", "presumably: the process was killed here twice"
+            point.inference_ms.clear()
+        else:
+            record.attempting[name] = record.attempting.get(name, 0) + 1
+            write_json(self._draft, record.model_dump(mode="json"))
+            if point.source:
+                self._attempt(point, "training", self._time_feed)
+            else:
+                if point.status == "ok":
+                    self._attempt(point, "training", self._time_training)
+                if point.part != "input" and point.status != "failed":
+                    self._attempt(point, "inference", self._time_inference)
+        record.attempting.pop(name, None)
+        point.visits += 1
+        write_json(self._draft, record.model_dump(mode="json"))
+
+    def _attempt(self, point: Point, what: str, timing: Callable[[Point], None]) -> None:
+        try:
+            with self._device.memory_guard():
+                timing(point)
+        except (RuntimeError, MemoryError, ValueError) as error:
+            if self._device.is_out_of_memory(error):
+                point.status, point.detail = (
+                    "out of memory",
+                    "in training" if what == "training" else "in inference too",
+                )
+            else:
+                point.status, point.detail = "failed", f"{type(error).__name__} in {what}"
+                print(
+                    f"{point.series}, {point.label} failed: {str(error).strip().splitlines()[0]}", flush=True
+                )
+        gc.collect()  # after the error has let go of its frames, so that the next point starts with nothing held
+        self._device.release_memory()
+
+    def _time_training(self, point: Point) -> None:
+        if point.part == "steps" and not point.visits and self._parity:
+            point.parity = self._parity.measure(self._device, point.recipe)
+        if point.part == "models" and not point.visits:
+            info = describe(point.model, self._network(point.model), CLASSES, point.height, point.crop_width)
+            point.parameters, point.train_flops = info.parameters, info.train_flops
+        engine, batch, monitor = self._engine(point), self._random_batch(point), Monitor(self._device)
+        engine.start_training()
+        repeat_for(self._clock, lambda: engine.step(*batch), 0, _WARM_STEPS, _WARM_STEPS)
+        with monitor.memory("train"):
+            point.step_ms.append(self._median_ms(lambda: engine.step(*batch)))
+        point.peak_bytes = max(point.peak_bytes or 0, monitor.phases()["train"].peak_allocated_bytes or 0)
+
+    def _time_inference(self, point: Point) -> None:
+        engine, (images, _) = self._engine(point), self._random_batch(point)
+        engine.start_evaluating()
+        repeat_for(self._clock, lambda: engine.predict(images), 0, _WARM_STEPS, _WARM_STEPS)
+        point.inference_ms.append(self._median_ms(lambda: engine.predict(images), share=0.5))
+
+    def _time_feed(self, point: Point) -> None:
+        engine, dataset, workers = self._engine(point), self._dataset, point.recipe.workers
+        feed = (
+            LoaderFeed(PngCrops(dataset), self._device, point.recipe)
+            if point.source == "png"
+            else open_feed(dataset, self._device, point.recipe)
+        )
+        # Workers prefetch two batches each and deliver in bursts: skip the former, and time whole bursts.
+        skipped, timed = 2 * workers + 1, max(1, workers) * max(2, 6 // max(1, workers))
+        numbers = itertools.cycle(range(dataset.size("train")))
+        batches = [list(itertools.islice(numbers, point.batch_size)) for _ in range(2 * skipped + timed)]
+
+        def batch_ms(use: Callable[..., object]) -> float:
+            stream = feed.batches("train", batches)
+            for _ in range(skipped):
+                next(stream)
+            return 1e3 * self._clock.time(lambda: [use(*next(stream)) for _ in range(timed)]) / timed
+
+        try:
+            engine.start_training()
+            batch = self._random_batch(point)
+            repeat_for(self._clock, lambda: engine.step(*batch), 0, _WARM_STEPS, _WARM_STEPS)
+            point.feed_ms.append(batch_ms(lambda *_: None))
+            point.fed_step_ms.append(batch_ms(engine.step))
+        finally:
+            feed.close()
+
+    def _median_ms(self, work: Callable[[], object], share: float = 1.0) -> float:
+        return 1e3 * statistics.median(
+            repeat_for(self._clock, work, share * self._params.sweep.point_seconds, least=3, most=200)
+        )
+
+    def _engine(self, point: Point) -> Engine:
+        point.recipe = applicable(point.recipe, self._network(point.model))
+        return Engine(self._device, self._network(point.model), CLASSES, self._params, point.recipe)
+
+    def _build(self, model: str) -> nn.Module:
+        network = build_model(model, CLASSES, self._params.width)
+        describe(model, network, CLASSES, self._params.crop_height, self._params.crop_width)
+        return network
+
+    def _random_batch(self, point: Point) -> Batch:
+        shape, target = (point.batch_size, point.height, point.crop_width), self._device.torch_device
+        return torch.randint(256, (*shape, 3), dtype=torch.uint8).to(target), torch.randint(
+            CLASSES, shape, dtype=torch.uint8
+        ).to(target)
+
+    @cached_property
+    def _parity(self) -> ParityCheck | None:
+        return ParityCheck.if_possible(self._network(self._params.model), CLASSES)
+
+    @cached_property
+    def _dataset(self) -> Dataset:
+        """Generated frames, as much larger than the crop as CARLA's 800x600 is than the study's."""
+        height, width = self._params.crop_height, self._params.crop_width
+        size = {
+            "generated_height": min(8192, height * 25 // 16),
+            "generated_width": min(8192, width * 25 // 16),
+        }
+        crops = {"crop_height": height, "crop_width": width, "frame_height": None}
+        return prepare(
+            Params.model_validate({"workdir": self._params.workdir, "generated_frames": 24, **size, **crops})
+        )

@@ -1,0 +1,117 @@
+"""The points of each part of a sweep."""
+
+from typing import Any
+
+from segbench_lib.data._pictures import core_count
+from segbench_lib.devices._device import Device
+from segbench_lib.params import Params
+from segbench_lib.records._result import Recipe
+from segbench_lib.records._sweep import Part, Point
+from segbench_lib.training._recipes import candidates
+
+_LARGEST_BATCH = {"cpu": 64, "accelerator": 512}
+_REWRITES = ("skip_bias", "pad_channels", "fold_norm", "fuse_relu")
+
+
+def plan(part: Part, device: Device, params: Params) -> list[Point]:
+    sweep, tuned = params.sweep, candidates(device, params)[0]
+    # Compiling and searching for kernels cost most of a minute a shape, so the wide grids do without.
+    quick = tuned if params.compile == "on" else device.candidates(False)[0].but(kernel_search=False)
+    recipes = {"reference": device.reference(), "tuned" if quick == tuned else "tuned, not compiled": quick}
+
+    def point(series: str, label: object, recipe: Recipe, **other: Any) -> Point:
+        shape = {
+            "model": params.model,
+            "batch_size": params.batch_size,
+            "height": params.crop_height,
+            "crop_width": params.crop_width,
+        }
+        return Point(
+            part=part, series=series, label=str(label), recipe=recipe, width=params.width, **(shape | other)
+        )
+
+    if part == "batch":
+        largest = sweep.max_batch_size or _LARGEST_BATCH[device.kind]
+        sizes = sorted(
+            sweep.batch_sizes or {2**power for power in range(largest.bit_length())} | {params.batch_size}
+        )
+        compiled = [] if quick == tuned else sorted(sweep.compiled_batch_sizes or {1, params.batch_size})
+        points = [
+            point(name, size, recipe, batch_size=size) for name, recipe in recipes.items() for size in sizes
+        ]
+        return points + [point("tuned", size, tuned, batch_size=size) for size in compiled]
+    if part == "resolution":
+        scaled = [
+            [max(32, round(side * scale / 16) * 16) for side in (params.crop_height, params.crop_width)]
+            for scale in (0.5, 1, 1.5, 2)
+        ]
+        shapes = (
+            [tuple(map(int, text.split("x"))) for text in sweep.resolutions]
+            if sweep.resolutions
+            else map(tuple, scaled)
+        )
+        ordered = sorted(set(shapes), key=lambda shape: shape[0] * shape[1])
+        return [
+            point(name, f"{height}x{width}", recipe, height=height, crop_width=width)
+            for name, recipe in recipes.items()
+            for height, width in ordered
+        ]
+    if part == "models":
+        return [
+            point(name, model, recipe, model=model)
+            for model in dict.fromkeys([params.model, *sweep.models])
+            for name, recipe in recipes.items()
+        ]
+    if part == "steps":
+        return [point("steps", label, recipe, **other) for label, recipe, other in _steps(device, tuned)]
+
+    counts = sorted({min(workers, core_count()) for workers in sweep.workers})
+    loader = tuned.but(feed="loader", pin_memory=device.reference().pin_memory)
+    points = [point("no input", "a batch already on the device", tuned)]
+    for source, series in (("png", "PNG files"), ("store", "frame store")):
+        points += [
+            point(series, f"{count} workers", loader.but(workers=count), source=source) for count in counts
+        ]
+    other_way = loader.but(workers=counts[-1], pin_memory=not loader.pin_memory)
+    lacking = {"status": "unsupported"} if device.kind == "cpu" else {}
+    pinning = "pinned" if other_way.pin_memory else "not pinned"
+    points.append(
+        point(f"frame store, {pinning}", f"{counts[-1]} workers", other_way, source="store", **lacking)
+    )
+    lacking = {} if tuned.feed == "resident" else {"status": "unsupported"}
+    return [*points, point("resident", "no loader", tuned, source="resident", **lacking)]
+
+
+def _steps(device: Device, tuned: Recipe) -> list[tuple[str, Recipe, dict[str, Any]]]:
+    """Each change is made to the last one that `tuned` keeps, so the chain ends at `tuned`."""
+    last, recipe = "strict fp32", device.reference().but(precision="fp32")
+    steps: list[tuple[str, Recipe, dict[str, Any]]] = [(last, recipe, {})]
+
+    def change(label: str, kept: bool, status: str = "ok", detail: str | None = None, **fields: Any) -> None:
+        nonlocal last, recipe
+        steps.append((label, recipe.but(**fields), {"against": last, "status": status, "detail": detail}))
+        if kept and status == "ok":
+            last, recipe = label, recipe.but(**fields)
+
+    for label, precision in (("TF32", "tf32"), ("fp16", "fp16"), ("bf16", "bf16")):
+        status = "ok" if precision in device.precisions else "unsupported"
+        change(label, precision in ("tf32", tuned.precision), status, precision=precision)
+    change("channels last", tuned.channels_last, channels_last=True)
+    if tuned.kernel_search:
+        change("kernel search", True, kernel_search=True, deterministic=False)
+    if tuned.fused_optimizer:
+        change("fused optimiser", True, fused_optimizer=True)
+    if rewrites := {name: True for name in _REWRITES if getattr(tuned, name)}:
+        change("rewritten layers", True, "ok", None, **rewrites)
+    compiled = device.candidates(True)[0]
+    wanted = tuned.compiler or tuned.graphs
+    status, detail = ("ok", None) if wanted else ("skipped", "set compile=on")
+    change(
+        "compiled" if compiled.compiler else "device graphs",
+        True,
+        status,
+        detail,
+        compiler=compiled.compiler,
+        graphs=compiled.graphs,
+    )
+    return steps

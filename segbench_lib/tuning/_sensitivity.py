@@ -1,0 +1,74 @@
+"""Which settings drive the cost, and which pairs act together."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import optuna
+
+from segbench_lib.records._tuning import Importance, Interaction, Trial
+from segbench_lib.tuning import _space
+
+LEAST_TRIALS = 10
+RESAMPLES = 100
+_RIDGE = 0.1
+
+
+def importances(space: _space.Space, trials: Sequence[Trial]) -> list[Importance]:
+    """Optuna's PED-ANOVA shares, with 95% bootstrap intervals over the trials."""
+    if not _is_informative(trials):
+        return []
+    space, random = _space.covering(space, trials), np.random.default_rng(0)
+
+    def shares(sample: Sequence[Trial]) -> list[float]:
+        with warnings.catch_warnings(action="ignore"):  # about being experimental
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
+            found = optuna.importance.get_param_importances(
+                _space.as_study(space, sample), evaluator=evaluator
+            )
+        return [min(1.0, found.get(name, 0.0)) for name in space]
+
+    resampled = [
+        shares([trials[at] for at in random.integers(len(trials), size=len(trials))])
+        for _ in range(RESAMPLES)
+    ]
+    lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0)
+    found = [
+        Importance(setting=name, share=share, low=min(low, share), high=max(high, share))
+        for name, share, low, high in zip(space, shares(trials), lows, highs, strict=True)
+    ]
+    return sorted(found, key=lambda importance: -importance.share)
+
+
+def interactions(space: _space.Space, trials: Sequence[Trial]) -> list[Interaction]:
+    """The share of the variance in log cost that a pair's product explains, on trials left out of the fit."""
+    if not _is_informative(trials):
+        return []
+    space, costs = _space.covering(space, trials), np.array(_space.log_costs(trials))
+    terms = {}
+    for name, span in space.items():
+        values = [trial.settings[name] for trial in trials]
+        if span.choices and isinstance(span.choices[0], str):
+            columns = np.array([[value == choice for choice in span.choices] for value in values], float)
+        else:
+            columns = np.array([[2 * _space.share_of(span, value)] for value in values])
+        terms[name] = columns - columns.mean(0)
+    alone = np.hstack([np.ones((len(trials), 1)), *terms.values(), *(term**2 for term in terms.values())])
+
+    def unexplained(design: np.ndarray) -> float:
+        hat = design @ np.linalg.solve(design.T @ design + _RIDGE * np.eye(design.shape[1]), design.T)
+        centred = costs - costs.mean()
+        return float(np.mean(((centred - hat @ centred) / (1 - np.diag(hat))) ** 2) / costs.var())
+
+    found = []
+    for one, other in itertools.combinations(space, 2):
+        product = (terms[one][:, :, None] * terms[other][:, None, :]).reshape(len(trials), -1)
+        share = min(1.0, unexplained(alone)) - unexplained(np.hstack([alone, product]))
+        found.append(Interaction(settings=(one, other), share=max(0.0, share)))
+    return sorted(found, key=lambda interaction: -interaction.share)
+
+
+def _is_informative(trials: Sequence[Trial]) -> bool:
+    """Given nothing to go on, Optuna would report equal shares."""
+    return len(trials) >= LEAST_TRIALS and len(set(_space.log_costs(trials))) > 2
