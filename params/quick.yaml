@@ -1,5 +1,5 @@
 # First contact: a small UNet that visibly learns, in under five minutes on two cores.
-# These are also the defaults of any key that a parameter file leaves out. See docs/parameters.md.
+# docs/parameters.md lists every key.
 format: 1
 
 data: null            # a folder, a zip or kaggle:owner/slug; null generates street scenes
@@ -11,9 +11,10 @@ split: frame
 
 model: unet
 width: 8
-epochs: 6
+epochs: 5
 batch_size: 8
-learning_rate: 5e-3
+learning_rate: 8e-3
+schedule: cosine      # five epochs are too few for the study's plateau rule to act
 
 seeds: [1, 2, 3]
 recipes: [reference, tuned]

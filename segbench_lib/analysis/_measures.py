@@ -133,7 +133,7 @@ def rank(
     flagged = [(series, measure.values(series)[1]) for series in contest if series not in sound]
     aside = listing(f"{name(series)} ({', '.join(flags) or 'not measured'})" for series, flags in flagged)
     if len(sound) < 2:
-        if flagged and all(flags == ("too few seeds",) for _, flags in flagged):
+        if flagged and all("too few seeds" in flags for _, flags in flagged):
             few = "one seed" if min(len(series.runs) for series, _ in flagged) == 1 else "two seeds"
             return None, f"on {measure.subject}, {few} cannot tell"
         return None, f"there is no verdict on {measure.subject} without {aside}"
@@ -145,10 +145,8 @@ def rank(
         return None, f"none reached the target in enough seeds{aside}"
     leads = [(other, lead) for other in rest if (lead := measure.lead(best, other)[0])]
     if not leads:
-        return (
-            None,
-            f"only {name(best)} reached the target in enough seeds, so times cannot be compared{aside}",
-        )
+        missed = listing(f"{name(series)} ({measure.of(series).text})" for series in rest)
+        return None, f"times to target cannot be compared: {name(best)} reached it, but not {missed}{aside}"
     for other, lead in leads:
         if lead.low is None:
             return (
@@ -220,7 +218,7 @@ def look(series: Series, line: bool = True) -> Line2D:
 
 
 def seed_dots(name: str, experiment: Experiment, measures: Sequence[Measure]) -> Html:
-    figure, axes = _plots.canvas(0.8 + 0.27 * len(experiment.series), columns=len(measures), share_y=True)
+    figure, axes = _plots.canvas(0.7 + 0.3 * len(experiment.series), columns=len(measures), share_y=True)
     for axis, measure in zip(axes, measures, strict=True):
         shown = []
         for row, series in enumerate(experiment.series):
@@ -231,7 +229,7 @@ def seed_dots(name: str, experiment: Experiment, measures: Sequence[Measure]) ->
                     for run, v in values
                     if v is not None and v < math.inf and bool(tainting(run.flags, measure.figure)) == tainted
                 ]
-                axis.plot(dots, [row] * len(dots), marker, color=series.colour, alpha=0.7, clip_on=False)
+                axis.plot(dots, [row] * len(dots), marker, color=series.colour, alpha=0.7)
                 shown += dots
             if (middle := measure.of(series).value) is not None:
                 axis.plot([middle], [row], "|", color="black", markersize=11)
@@ -248,7 +246,7 @@ def seed_dots(name: str, experiment: Experiment, measures: Sequence[Measure]) ->
         if shown and max(shown) > 30 * min(shown) > 0:
             _plots.log_axis(axis, "x")
         elif shown:
-            axis.set_xlim(0, 1.08 * max(shown) or 1)
+            axis.set_xlim(0, 1.1 * max(shown) or 1)
         axis.set_xlabel(measure.title)
     _plots.name_rows(axes[0], [series.label for series in experiment.series])
     return _plots.finish(

@@ -214,7 +214,7 @@ def _conclusions(audited: list[Audited]) -> list[tuple[str, str]]:
     found.append(
         (
             "Supported.",
-            f"The same network trains on all {len(runs)} platforms, with few changes to the code, to a pixel accuracy of {spread} on that split.",
+            f"The same network trains on all {len(runs)} platforms to a pixel accuracy of {spread} on that split.",
         )
     )
     return found

@@ -32,11 +32,7 @@ def summary(evidence: Evidence) -> Html:
     byline = f"segbench, profile '{evidence.name}'" + f"; last measured {max(dates, default='')[:10]}" * bool(
         dates
     )
-    verdicts = [
-        (f"{experiment.prefix}{topic}.", _verdict(experiment, measures))
-        for experiment in evidence.drawn
-        for topic, measures in _VERDICTS.items()
-    ]
+    verdicts = [line for experiment in evidence.drawn for line in _verdicts(experiment)]
     headline = m.measure_table(
         "headline",
         "Headline figures: the mean over seeds, trimmed from five. Latency is the median with host transfer; "
@@ -130,23 +126,29 @@ def _verdict(experiment: Experiment, measures: Sequence[m.Measure]) -> str:
         return _sentence(next(iter(clauses.values())))
     if clauses:
         return " ".join(f"Under {recipe}, {clause}." for recipe, clause in clauses.items())
-    devices = listing(dict.fromkeys(series.device for series in experiment.series))
-    alone = f"No recipe ran on two devices ({devices}), so no hardware is ranked."
-    if len({series.device for series in experiment.series}) == 1:
-        alone = f"Only {devices} ran, so no hardware is ranked."
     for recipes in m.pairs(experiment)[:1]:
-        between = "; ".join(m.rank(measure, recipes, False, lambda s: s.recipe)[1] for measure in measures)
-        return f"{alone} Between its recipes, {between}."
-    return alone
+        return _sentence(
+            "; ".join(m.rank(measure, recipes, False, lambda s: s.recipe)[1] for measure in measures)
+        )
+    return "Nothing to compare."
+
+
+def _verdicts(experiment: Experiment) -> list[tuple[str, str]]:
+    found = {topic: _verdict(experiment, measures) for topic, measures in _VERDICTS.items()}
+    if all(len(contest) == 1 for contest in experiment.contests().values()):
+        devices = dict.fromkeys(series.device for series in experiment.series)
+        why = f"Only {listing(devices)} ran" if len(devices) == 1 else "No recipe ran on two devices"
+        recipes = "".join(
+            f" The lines below compare the recipes on {one.device}." for one, _ in m.pairs(experiment)[:1]
+        )
+        found = {"Hardware": f"{why}, so no hardware is ranked.{recipes}"} | found
+    return [(f"{experiment.prefix}{topic}.", text) for topic, text in found.items()]
 
 
 def _sentence(clause: str) -> str:
-    """Device names keep their case."""
-    return (
-        f"{clause[0].upper()}{clause[1:]}."
-        if clause.startswith(("this ", "there ", "on ", "a "))
-        else f"{clause}."
-    )
+    """Names of devices and recipes keep their case."""
+    starts = ("this ", "there ", "on ", "a ", "none ", "time", "training ", "inference ", "latency ", "peak ")
+    return f"{clause[0].upper()}{clause[1:]}." if clause.startswith(starts) else f"{clause}."
 
 
 def _cautions(evidence: Evidence) -> list[tuple[str, str]]:

@@ -94,7 +94,7 @@ def _part(part: Part, coloured: Sequence[tuple[SweepRecord, str]]) -> Html:
         if part == "batch"
         else []
     )
-    return join(bullets(answers), _curves(part, found), tables)
+    return join(bullets(answers, "sweep-answers"), _curves(part, found), tables)
 
 
 def _rates(point: Point, times_ms: list[float]) -> list[float]:
@@ -334,4 +334,4 @@ def _input(record: SweepRecord, points: list[Point]) -> Html:
     shared = " On a CPU, workers and steps share the same cores." * (record.environment.kind == "cpu")
     caption = f"Input pipelines on {record.device}, under the tuned recipe. The device counts as the limit from {BUSY:.0%} of the bare rate.{shared}"
     columns = ["Source", "Loader", "Input alone (samples/s)", "Training (samples/s)", "Of the bare rate (%)"]
-    return join(bullets(answers), table("sweep-input", caption, columns, rows))
+    return join(bullets(answers, "sweep-answers"), table("sweep-input", caption, columns, rows))

@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 
-from segbench_lib._units import number, plural
+from segbench_lib._units import duration, number, plural
 from segbench_lib.analysis import _plots
 from segbench_lib.analysis._evidence import Evidence
 from segbench_lib.analysis._html import (
     Cell,
     Entry,
     Html,
+    bullets,
     cell,
     heading,
     join,
@@ -77,12 +78,16 @@ def show_tuning(found: TuningRecord | Strategy | None) -> Html:
     devices = listing(
         dict.fromkeys(trial.device for strategy in found.strategies.values() for trial in strategy.trials)
     )
+    spent = [
+        f"{name} search took {duration(3600 * one.device_hours)} of device time"
+        for name, one in found.strategies.items()
+    ]
     return join(
         paragraph(
             f"Measured with {found.model} under {found.recipe} on {devices or 'no device'}; data: {data}.",
             f"The objective is {found.objective} to a validation mIoU of {found.target_miou:.3f} ({found.target_rule}), within {plural(found.max_epochs, 'epoch')}.",
-            _conclusion(found),
         ),
+        bullets([("Result.", _conclusion(found)), ("Cost.", f"{listing(spent)}.")], "tuning-answers"),
         _comparison(found),
         _best_so_far(found),
         [_rounds(strategy) for strategy in found.strategies.values()],

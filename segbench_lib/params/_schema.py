@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from segbench_lib.params._sections import Cluster, Environment, Sweep, Tune
-from segbench_lib.params._types import Count, ModelName, Positive, Seed, Settings, Several, Side
+from segbench_lib.params._types import ModelName, Positive, Seed, Settings, Several, Side
 
 PROFILE_FORMAT = 1
 
@@ -54,7 +54,7 @@ class TrainingSettings(Settings):
 
     model: ModelName = "unet"
     width: Annotated[int, Field(ge=2, le=256)] | None = 8
-    epochs: Annotated[int, Field(ge=1, le=10_000)] = 6
+    epochs: Annotated[int, Field(ge=1, le=10_000)] = 5
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 8
     learning_rate: Positive = 5e-3
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"

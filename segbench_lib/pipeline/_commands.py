@@ -37,7 +37,7 @@ def run(params: Params, stages: list[str]) -> int:
         if params.cluster:
             return _slurm.submit(params, stages, devices)
         sound = [_STAGES[stage](params, devices) for stage in stages]
-        render(params)
+        render(params, stages)
     return 0 if all(sound) else 1
 
 

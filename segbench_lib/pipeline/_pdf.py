@@ -94,15 +94,17 @@ class _Converter:
             span = int(str(tag.get("colspan", 1)))
             return f"table.cell(colspan: {span}, align: {'right' if 'n' in classes else 'left'})[{inner}], "
 
-        # Each column's share of the width follows its content, so none is squeezed out or cut off.
-        shares = []
+        # A column gets at least its longest word, so none is cut off; what is left goes to those with long text.
+        least, wanted = [], []
         for at, title in enumerate(head):
-            texts = [row[at].get_text() for row in body if at < len(row)]
-            longest_word = max(
-                len(word) for text in (title.get_text(), *texts) for word in [*text.split(), ""]
-            )
-            shares += [
-                max(min(longest_word, 32), min(max(map(len, texts), default=0), 44) * 0.85) + 2.5
-            ] * int(str(title.get("colspan", 1)))
-        cells = "".join(cell(tag) for row in body for tag in row)
-        return f"#fitted-table(({''.join(f'{share:.1f}, ' for share in shares)}), ({''.join(map(cell, head))}), ({cells}));"
+            cells = [row[at] for row in body if at < len(row)]
+            whole = [tag.get_text() for tag in cells if "n" in tag.get_attribute_list("class")]
+            words = [word for tag in (title, *cells) for word in tag.get_text().split()]
+            span = int(str(title.get("colspan", 1)))
+            least += [min(32, max(map(len, [*whole, *words]), default=0)) + 2] * span
+            wanted += [
+                max(least[-1], min(60, max((len(tag.get_text()) for tag in cells), default=0)) + 2)
+            ] * span
+        lists = ("".join(f"{width}, " for width in least), "".join(f"{width}, " for width in wanted))
+        rows = ("".join(map(cell, head)), "".join(cell(tag) for row in body for tag in row))
+        return f"#fitted-table({', '.join(f'({items})' for items in (*lists, *rows))});"

@@ -6,6 +6,8 @@ import io
 import shutil
 import sys
 import textwrap
+from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from bs4 import BeautifulSoup, Tag
@@ -19,8 +21,14 @@ from segbench_lib.pipeline._pdf import to_pdf
 from segbench_lib.pipeline._stages import pointing_to
 from segbench_lib.records._folder import record_files
 
+_ANSWERS = {
+    "report": ".verdict li, .caution li, figure.headline table",
+    "sweep": ".sweep-answers li",
+    "tune": ".tuning-answers li",
+}
 
-def render(params: Params) -> None:
+
+def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
     folder, out = params.results_folder, params.workdir / "report"
     if not record_files(folder):
         others = sorted(path.name for path in folder.parent.glob("*") if record_files(path))
@@ -42,7 +50,7 @@ def render(params: Params) -> None:
             for name in (params.name, "report"):
                 write_bytes(out / f"{name}.{suffix}", content)
         _save_parts(body, out / params.name)
-    print(f"\n{_summary(body)}\nReport: {out / 'report.html'} and {out / 'report.pdf'}")
+    print(f"\n{_summary(body, stages)}\nReport: {out / 'report.html'} and {out / 'report.pdf'}")
 
 
 def _save_parts(body: BeautifulSoup, folder: Path) -> None:
@@ -83,18 +91,18 @@ def _csv_rows(table: Tag) -> list[list[str]]:
     return rows
 
 
-def _summary(body: BeautifulSoup) -> str:
-    """The first page's table and verdicts, for the terminal."""
+def _summary(body: BeautifulSoup, stages: Sequence[str]) -> str:
+    """The report's own answers to these stages, for the terminal."""
     lines = []
-    for table in body.select("figure.headline table"):
-        rows = [[cell.get_text() for cell in row.find_all(["th", "td"])] for row in table.find_all("tr")]
-        rows[:1] = zip(
-            *[(textwrap.wrap(title, 14, max_lines=3) + [""] * 2)[:3] for title in rows[0]], strict=True
-        )  # type: ignore[assignment]
+    for found in body.select(", ".join(_ANSWERS[stage] for stage in stages)):
+        if found.name != "table":
+            lines.append(textwrap.fill(found.get_text(), 110, subsequent_indent="  "))
+            continue
+        head, *rows = (
+            [cell.get_text() for cell in row.find_all(["th", "td"])] for row in found.find_all("tr")
+        )
+        titles = zip_longest(*(textwrap.wrap(title, 14) for title in head), fillvalue="")
+        rows = [*map(list, titles), *rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows if any(row)] + [""]
-    lines += [
-        textwrap.fill(item.get_text(), 110, subsequent_indent="  ")
-        for item in body.select(".verdict li, .caution li")
-    ]
+        lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
     return "\n".join(lines)

@@ -17,24 +17,27 @@
 
 #let panel(colour, tint, items) = block(
   width: 100%, inset: 8pt, fill: tint, stroke: (left: 2.5pt + colour),
-  items.pos().map(item => block(spacing: 0.8em, item)).join(),
+  items.pos().map(item => block(spacing: 1.1em, item)).join(),
 )
 #let verdict(..items) = panel(rgb("#0a5ba8"), rgb("#f3f7fb"), items)
 #let caution(..items) = text(size: 9.5pt, panel(flag, rgb("#fdf6ef"), items))
 
 #let captioned-figure(title, body) = block(breakable: false, above: 1.4em, below: 1.4em)[#body #caption(title)]
-#let captioned-table(title, rows: 0, body) = block(breakable: rows > 14, above: 1.4em, below: 1.4em)[
+#let captioned-table(title, rows: 0, body) = block(breakable: rows > 24, above: 1.4em, below: 1.4em)[
   #block(sticky: true, below: 0.6em, caption(title))
   #body
 ]
 
-// `shares` are the columns' widths in characters. The type shrinks until they all fit the page.
-#let fitted-table(shares, head, cells) = layout(page => {
-  set text(font: sans, size: calc.max(5.8pt, calc.min(7.6pt, page.width / shares.sum() / 0.62)))
-  show table.cell.where(y: 0): set text(weight: "bold", size: 0.92em)
+// Widths are in characters. The type shrinks only if the columns' least widths would not fit the page.
+#let fitted-table(least, wanted, head, cells) = layout(page => {
+  let size = calc.min(7.6pt, page.width / least.sum() / 0.64)
+  let spare = page.width / size / 0.64 - least.sum()
+  let grant = calc.min(1, spare / calc.max(1, wanted.sum() - least.sum()))
+  set text(font: sans, size: size)
+  show table.cell.where(y: 0): set text(weight: "bold", size: 0.9em)
   table(
-    columns: shares.map(share => share * 1fr),
-    inset: (x: 3pt, y: 3.2pt),
+    columns: least.zip(wanted).map(((low, high)) => (low + grant * (high - low)) * 1fr),
+    inset: (x: 0.55em, y: 3.2pt),
     stroke: none,
     fill: (_, row) => if row > 0 and calc.even(row) { rgb("#f3f5f7") },
     table.hline(stroke: 0.8pt),

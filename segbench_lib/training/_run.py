@@ -21,7 +21,19 @@ from segbench_lib.params._schema import MeasuringSettings, Params, TrainingSetti
 from segbench_lib.records import _folder
 from segbench_lib.records._keys import code_digest, run_key
 from segbench_lib.records._result import (
-    Candidate, Epoch, Identity, Kernel, Latency, Memory, Parity, Prediction, Recipe, Result, Spread, TestScores, Timing,
+    Candidate,
+    Epoch,
+    Identity,
+    Kernel,
+    Latency,
+    Memory,
+    Parity,
+    Prediction,
+    Recipe,
+    Result,
+    Spread,
+    TestScores,
+    Timing,
 )  # fmt: skip
 from segbench_lib.training import _probes, _recipes
 from segbench_lib.training._checkpoints import Checkpoints
