@@ -31,7 +31,7 @@ SETTINGS = {
     "schedule": "constant",
     "tune.evaluations_per_epoch": 2,
     "tune.trials": 1000,
-    "tune.round_trials": 12,
+    "tune.round_trials": 10,
     "tune.space": {
         "learning_rate": {"low": 3e-4, "high": 1e-1, "log": True, "grid_points": 8},
         "batch_size": [4, 8, 16, 32],
@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--searches", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=4)
     arguments = parser.parse_args()
     device = open_device(arguments.device)
     from segbench_lib.training import Objective
@@ -99,7 +100,7 @@ def main() -> None:
     grid = _strategies.grid_search(shared)
     yardstick = judge("grid", grid.best, grid.device_hours, len(grid.trials))
     results: dict[str, list[dict[str, float]]] = {"bayesian": [], "random": [], "tpe": []}
-    for seed in range(1, arguments.searches + 1):
+    for seed in range(arguments.first_seed, arguments.first_seed + arguments.searches):
         tune = settings.tune.model_copy(update={"seed": seed, "device_hours": SHARE * grid.device_hours})
         bench = Bench(objective, Ledger(cache / f"search-{seed}"), tune, MAX_EPOCHS, shared.target)
         bayesian = _strategies.Evaluator(bench, default).run()

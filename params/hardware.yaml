@@ -9,6 +9,8 @@
 #               you would pay. No Gaudi price could be confirmed, so none is given.
 format: 1
 cards:
+  - name: NVIDIA H200 NVL   # listed so that it does not take the SXM card's figures
+    match: [H200 NVL]
   - name: NVIDIA H200 SXM
     match: [H200]
     peak_tflops: {fp32: 67, tf32: 494.5, bf16: 989, fp16: 989}

@@ -267,7 +267,7 @@ def _rounds(strategy: Strategy) -> Html:
         ]
         for at, found in enumerate(strategy.rounds, 1)
     ]
-    caption = "The evaluator's rounds. A gain counts only if confirmed. The smallest that the seeds could show is the true gain that they would confirm four times in five."
+    caption = "The evaluator's rounds. A gain counts only if confirmed; very slow reruns are cut off, so a large gain is understated. The smallest that the seeds could show is the true gain that they would confirm four times in five."
     return table(
         "tuning-rounds",
         caption,

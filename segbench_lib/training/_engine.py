@@ -42,7 +42,12 @@ class _Score(_Logits):
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, labels = self.logits(images), labels.long()
-        loss_sum = F.cross_entropy(logits.float(), labels, ignore_index=IGNORE, reduction="sum")
+        scored, truth = logits, labels
+        if (
+            self.recipe.channels_last and self.device.kind == "cpu"
+        ):  # a row a pixel saves two transposing copies
+            scored, truth = logits.permute(0, 2, 3, 1).flatten(0, 2), labels.flatten()
+        loss_sum = F.cross_entropy(scored.float(), truth, ignore_index=IGNORE, reduction="sum")
         logits = logits.detach()
         return loss_sum, self.device.confusion(labels, logits.argmax(1), self.classes), logits
 

@@ -17,6 +17,8 @@ Settings = dict[str, Setting]
 _LIMITS = {"learning_rate": (1e-8, 10.0), "batch_size": (2, 4096), "momentum": (0.0, 0.999)}
 EDGE = 0.1  # a best trial within this share of a range's end lies on the edge
 STARTUP_TRIALS = 5
+NEIGHBOURHOOD = 0.12  # as a share of each range
+DOUBT = 0.3  # trials' worth of weight that pulls a lone result towards the mean
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -44,9 +46,7 @@ def draw(space: Space, seed: int) -> Settings:
 
 def propose(space: Space, history: Sequence[Trial], seed: int) -> Settings:
     """Optuna's TPE, told of every earlier trial that lies in the present space."""
-    sampler = optuna.samplers.TPESampler(
-        seed=seed, n_startup_trials=STARTUP_TRIALS, multivariate=True, gamma=lambda count: max(2, count // 4)
-    )
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=STARTUP_TRIALS, multivariate=True)
     return _ask(space, sampler, history)
 
 
@@ -84,6 +84,21 @@ def best_trials(history: Sequence[Trial]) -> list[Trial]:
     return sorted(
         (trial for trial in history if trial.cost), key=lambda trial: (trial.state != "reached", trial.cost)
     )
+
+
+def most_promising(space: Space, candidates: Sequence[Trial], history: Sequence[Trial]) -> Settings:
+    """The candidate whose neighbourhood did best. One good trial among poor neighbours is probably luck."""
+    space, costs = covering(space, history), np.array(log_costs(history))
+    places = np.array(
+        [[share_of(span, trial.settings[name]) for name, span in space.items()] for trial in history]
+    )
+
+    def expected(candidate: Trial) -> float:
+        here = [share_of(span, candidate.settings[name]) for name, span in space.items()]
+        weights = np.exp(-((places - here) ** 2).mean(1) / (2 * NEIGHBOURHOOD**2))
+        return float((weights @ costs + DOUBT * costs.mean()) / (weights.sum() + DOUBT))
+
+    return min(candidates, key=expected).settings
 
 
 def refine(space: Space, history: Sequence[Trial]) -> Space:

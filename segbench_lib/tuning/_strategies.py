@@ -12,7 +12,8 @@ from segbench_lib.tuning._space import Settings, Space
 from segbench_lib.tuning._trials import Bench, Choice, hours
 
 LEAST_GAIN = 0.01
-HOPELESS = 1.5  # times the best cost so far
+HOPELESS = 1.5  # times the cost of the best few trials so far
+CONFIRM_LIMIT = 3.0  # times that cost; a rerun is cut off there, on both sides alike
 # One-sided. A challenger is tested at most twice, so a round claims a gain that is not there in under 8%.
 SIGNIFICANCE = 0.04
 POWER = 0.8
@@ -55,6 +56,14 @@ def compare(incumbent: Sequence[Trial], challenger: Sequence[Trial]) -> tuple[fl
     lead, needed = statistics.fmean(sides[0]) - statistics.fmean(sides[1]), -math.log(1 - LEAST_GAIN)
     bar = needed + stdtrit(freedom, 1 - SIGNIFICANCE) * error
     return 1 - math.exp(-lead), 1 - math.exp(-bar - stdtrit(freedom, POWER) * error), bool(lead > bar)
+
+
+def _good_cost(trials: Sequence[Trial]) -> float:
+    """The mean of the best three, since the best alone is the luckiest."""
+    costs = [
+        trial.cost for trial in _space.best_trials(trials)[:3] if trial.state == "reached" and trial.cost
+    ]
+    return statistics.fmean(costs) if costs else math.inf
 
 
 class Evaluator:
@@ -117,12 +126,9 @@ class Evaluator:
             if not self._affords(1 + reserved, done):
                 return None
             history = [*earlier, *done]
-            best = min(
-                (trial.cost for trial in history if trial.state == "reached" and trial.cost), default=math.inf
-            )
             return self._propose(
                 space, history, self._bench.seed(f"propose-{number}-{slot}")
-            ), HOPELESS * best
+            ), HOPELESS * _good_cost(history)
 
         count = min(self._tune.round_trials, self._tune.trials - len(self._trials) - reserved)
         found = self._bench.run(f"bayesian-round{number}", count, "search", choose, round_number=number)
@@ -156,6 +162,7 @@ class Evaluator:
                 else "Stopped: the gain is not over 1%."
             )
         else:
+            result.challenger = _space.most_promising(space, reached, self._searched)
             runs = self._confirm(result, result.challenger)
         if result.accepted:
             self._incumbent, self._incumbent_runs = result.challenger, runs
@@ -183,8 +190,9 @@ class Evaluator:
     def _rerun(self, role: str, settings: Settings, count: int) -> list[Trial]:
         number = len(self._rounds) + 1
         phase = f"bayesian-round{number}-{role}"
+        seeds = [self._bench.seed(f"{phase}-{at}") for at in range(count)]
         runs = self._bench.repeat(
-            phase, settings, [self._bench.seed(f"{phase}-{at}") for at in range(count)], "confirm", number
+            phase, settings, seeds, "confirm", number, CONFIRM_LIMIT * _good_cost(self._searched)
         )
         self._trials += runs
         return runs

@@ -39,7 +39,7 @@ class Bench:
         seeds: Sequence[int] | None = None,
         round_number: int = 0,
     ) -> list[Trial]:
-        """`count` trials. `choose` sees a slot's seed-free number and the phase's finished trials."""
+        """`count` trials. `choose` sees a slot's number and the phase's finished trials."""
         slots = [f"{phase}-{number}" for number in range(count)]
 
         def work(number: int, note_spent: Callable[[float], None]) -> Trial | None:
@@ -60,8 +60,9 @@ class Bench:
         seeds: Sequence[int],
         purpose: Purpose,
         round_number: int = 0,
+        limit: float = math.inf,
     ) -> list[Trial]:
-        return self.run(phase, len(seeds), purpose, lambda *_: (settings, math.inf), seeds, round_number)
+        return self.run(phase, len(seeds), purpose, lambda *_: (settings, limit), seeds, round_number)
 
     def seed(self, name: str) -> int:
         """A seed of its own for each name, so that no two phases share one, nor any with a profile's `seeds`."""
@@ -98,14 +99,17 @@ class Bench:
                 best = max(best, last.miou)
                 if trial.state == "reached":
                     break
-                if cost >= limit or (cost >= limit / 2 and best < FAR_BEHIND * self.target):
+                far_behind = purpose == "search" and cost >= limit / 2 and best < FAR_BEHIND * self.target
+                if cost >= limit or far_behind:
                     trial.state = "pruned"
                     break
         except TrialFailed as error:
             trial.state, trial.detail, last = "failed", error.detail, last._replace(device_s=error.device_s)
         if trial.state in ("missed", "pruned") and math.isfinite(self.target):
             # The further it stayed from the target, the more it costs, so that a miss still guides the search.
-            trial.cost = cost * min(MOST_PENALTY, (self.target / max(best, 1e-9)) ** 2)
+            penalty = min(MOST_PENALTY, (self.target / max(best, 1e-9)) ** 2)
+            # A confirmation counts only what was seen: the penalty's spread would drown a real gain.
+            trial.cost = cost if purpose == "confirm" else cost * penalty
         trial.epochs, trial.device_s, trial.best_miou = last.epochs, last.device_s, best
         return trial
 

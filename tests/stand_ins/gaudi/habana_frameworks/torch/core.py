@@ -1,0 +1,123 @@
+"""The stand-in's device: arithmetic happens on the CPU, but its time passes only when something waits.
+
+Each forward pass queues FORWARD_S of work. synchronize(), item() and cpu() then move perf_counter past it.
+A step mark does not. So a timer that fails to wait reads milliseconds where it should read FORWARD_S.
+"""
+
+import os
+import time
+from types import SimpleNamespace
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from habana_frameworks.torch import LAZY
+
+FORWARD_S = 1000.0
+POOL_BYTES = 94 * 2**30
+WATTS = 500
+state = SimpleNamespace(
+    queued_s=0.0, passed_s=0.0, unmarked=None, acquired=False, peak=0, calls=[], batch_sizes=set()
+)
+_real = SimpleNamespace(
+    perf_counter=time.perf_counter, to=torch.Tensor.to, module_to=torch.nn.Module.to, argmax=torch.Tensor.argmax,
+    backward=torch.Tensor.backward, autocast=torch.autocast, save=torch.save,
+)  # fmt: skip
+
+
+def mark_step(device_str="", sync=False):
+    assert LAZY, "a step mark in eager mode is a sign of confusion about the mode"
+    state.unmarked = None
+
+
+def _synchronize():
+    state.passed_s, state.queued_s = state.passed_s + state.queued_s, 0.0
+
+
+def _init():
+    if os.environ.get("STAND_IN_BUSY"):
+        raise RuntimeError("synStatus=8 [Device not found] Device acquire failed.")
+    state.acquired = True
+
+
+def _on_host(arguments):
+    return [torch.device("cpu") if getattr(found, "type", None) == "hpu" else found for found in arguments]
+
+
+def _argmax(tensor, *arguments):
+    assert state.unmarked != "optimizer", "no step mark after the optimiser"
+    if os.environ.get("STAND_IN_FULL"):
+        raise RuntimeError(
+            "[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::805306368 (768)MB"
+        )
+    state.queued_s += FORWARD_S
+    state.peak = 3 * 2**30
+    state.batch_sizes.add(len(tensor))
+    return _real.argmax(tensor, *arguments)
+
+
+def _backward(tensor, *arguments):
+    state.unmarked = "backward" if LAZY and state.acquired else None
+    return _real.backward(tensor, *arguments)
+
+
+def _before_optimizer(*_):
+    assert state.unmarked != "backward", "no step mark after backward"
+
+
+def _after_optimizer(*_):
+    state.unmarked = "optimizer" if LAZY else None
+
+
+def _waiting(method):
+    def wrapper(tensor, *arguments, **named):
+        _synchronize()
+        return method(tensor, *arguments, **named)
+
+    return wrapper
+
+
+def _autocast(device_type, dtype, enabled, **named):
+    assert device_type == "hpu" and dtype == torch.bfloat16
+    return _real.autocast("cpu", dtype, enabled, **named)
+
+
+def _compile(module, backend, dynamic):
+    assert not LAZY and backend == "hpu_backend" and dynamic is False
+    state.calls.append("hpu_backend")
+    return module
+
+
+def _wrap_in_hpu_graph(module):
+    state.calls.append("hpu_graph")
+    return module
+
+
+def _forbidden(*_, **__):
+    raise AssertionError("this operation waits for the host, or falls back to it")
+
+
+torch.hpu = SimpleNamespace(
+    is_available=lambda: True,
+    device_count=lambda: 1,
+    init=_init,
+    synchronize=_synchronize,
+    get_device_name=lambda: "GAUDI2",
+    memory_stats=lambda: {"Limit": POOL_BYTES, "InUse": 2**30, "MaxInUse": state.peak},
+    reset_peak_memory_stats=lambda: setattr(state, "peak", 0),
+    **({"wrap_in_hpu_graph": _wrap_in_hpu_graph} if LAZY else {}),
+)
+time.perf_counter = lambda: _real.perf_counter() + state.passed_s
+torch.Tensor.to = lambda tensor, *arguments, **named: _real.to(tensor, *_on_host(arguments), **named)
+torch.nn.Module.to = lambda module, *arguments, **named: _real.module_to(
+    module, *_on_host(arguments), **named
+)
+torch.Tensor.argmax, torch.Tensor.backward = _argmax, _backward
+torch.Tensor.item, torch.Tensor.cpu = _waiting(torch.Tensor.item), _waiting(torch.Tensor.cpu)
+torch.autocast, torch.compile = _autocast, _compile
+torch.bincount = torch.Tensor.scatter_add_ = torch.Tensor.nonzero = _forbidden
+torch.save = lambda content, file, pickle_protocol=4 if LAZY else 2: _real.save(
+    content, file, pickle_protocol=pickle_protocol
+)
+register_optimizer_step_pre_hook(_before_optimizer)
+register_optimizer_step_post_hook(_after_optimizer)

@@ -1,0 +1,5 @@
+from habana_frameworks.torch import LAZY
+
+
+def is_lazy():
+    return LAZY

@@ -1,0 +1,260 @@
+"""The back ends: Gaudi on its stand-in, the loop on torch's real lazy device, and CUDA on fakes."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import ROOT, STAND_INS, segbench
+
+from segbench_lib import analysis, params, records
+from segbench_lib.devices._cpu import Cpu
+from segbench_lib.devices._cuda import Cuda
+from segbench_lib.devices._gaudi import Gaudi
+from segbench_lib.models import build_model
+from segbench_lib.training._engine import Engine
+from segbench_lib.training._monitor import Monitor
+
+FORWARD_MS = 1e6  # what the stand-in charges for a forward pass
+GAUDI = {"PYTHONPATH": str(STAND_INS / "gaudi")}
+
+
+def on_gaudi(device, workdir, *more, **variables):
+    command = [sys.executable, STAND_INS / "run_on_gaudi.py", device, workdir, *more]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | GAUDI | variables)
+
+
+@pytest.mark.parametrize(("device", "call"), [("hpu-eager:3", "hpu_backend"), ("hpu-lazy:3", "hpu_graph")])
+def test_gaudi_timers_wait_for_the_device(tmp_path, device, call):
+    done = on_gaudi(device, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == {
+        "batch_sizes": {"reference": [1, 2, 4], "tuned": [4]},
+        "calls": [call],
+    }
+    paths = sorted(tmp_path.rglob("results_*.json"))
+    for result, steps, samples, precision in zip(
+        map(records.read_result, paths), (11, 10), (42, 40), ("fp32", "bf16"), strict=True
+    ):
+        timing, memory = result.timing, result.memory
+        times_ms = [
+            timing.step_ms.min,
+            timing.step_ms.max,
+            timing.window_step_ms,
+            1e3 * result.history[0].train_s / steps,
+        ]
+        times_ms += [
+            1e3 * result.history[0].val_s / 3,
+            *(value for entry in result.inference for value in entry.latencies_ms),
+        ]
+        assert times_ms == pytest.approx([FORWARD_MS] * len(times_ms), rel=0.01)
+        assert timing.train_samples_per_s == pytest.approx(1e3 * samples / steps / FORWARD_MS, rel=0.01)
+        assert (result.recipe.precision, result.environment.switches["mode"]) == (precision, device[4:-2])
+        assert (memory.peak_allocated_bytes, memory.headroom_bytes, memory.kind) == (
+            3 * 2**30,
+            91 * 2**30,
+            "pool",
+        )
+        assert (
+            result.energy.train_j == pytest.approx(500 * (steps + 3) * FORWARD_MS / 1e3)
+            and result.parity.passed
+        )
+    assert all(torch.load(path, weights_only=True)["model"] for path in tmp_path.rglob("best.pt"))
+    assert not [
+        flag
+        for run in analysis.load("smoke", tmp_path).runs
+        for flag in run.flags
+        if "contradicted" in flag.check
+    ]
+
+
+def test_the_report_catches_a_timer_that_does_not_wait(tmp_path):
+    assert on_gaudi("hpu-lazy", tmp_path, "no-wait").returncode == 0
+    runs = analysis.load("smoke", tmp_path).runs
+    assert len(runs) == 2 and all(
+        "contradicted by wall time" in [flag.check for flag in run.flags] for run in runs
+    )
+    assert all(
+        "name one by its module id" in run.result.notes[0] and run.result.energy is None for run in runs
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [
+        ("STAND_IN_FORCES_MODE", "bridge is in lazy mode"),
+        ("STAND_IN_BUSY", "probably busy"),
+        ("STAND_IN_FULL", "ran out of memory"),
+    ],
+)
+def test_gaudi_failures_are_explained(tmp_path, variable, message):
+    assert message in on_gaudi("hpu-eager", tmp_path, **{variable: "1"}).stderr.splitlines()[-1]
+
+
+def test_the_bridge_is_loaded_only_for_a_gaudi_and_before_torch():
+    code = "import sys; from segbench_lib.devices import open_device as o; o('cpu'); print('habana_frameworks' in sys.modules); o('hpu-lazy')"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | GAUDI
+    )
+    assert done.stdout == "False\n" and "must be opened before torch is imported" in done.stderr
+
+
+def test_the_loop_on_torchs_lazy_device_matches_the_cpu_and_stops_compiling(cpu):
+    import torch._lazy.metrics
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+
+    class Lazy(Cpu):
+        confusion = Gaudi.confusion
+
+        def mark_step(self):
+            torch._lazy.mark_step()
+
+        def autocast(self, recipe):
+            return contextlib.nullcontext()
+
+    lazy, losses, compiles = Lazy("lazy"), {}, []
+    lazy.torch_device = torch.device("lazy")
+    images, labels = torch.randint(255, (6, 2, 32, 32, 3)).byte(), torch.randint(3, (6, 2, 32, 32)).byte()
+    for device in (cpu, lazy):
+        engine = Engine(device, build_model("unet", 3, 2), 3, params.load("study"), cpu.reference())
+        engine.start_training()
+        for batch in zip(images, labels, strict=True):
+            engine.step(*(part.to(device.torch_device) for part in batch))
+            compiles.append(torch._lazy.metrics.counter_value("UncachedCompile"))
+        losses[device.name], confusion = engine.tally.total(engine.team)
+        assert confusion.sum() == labels.numel()
+    assert losses["lazy"] == pytest.approx(losses["cpu"], rel=1e-4)
+    assert compiles[-1] == compiles[-3] > 0
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    calls = []
+    card = SimpleNamespace(name="NVIDIA H200", total_memory=139 * 2**30, major=9, uuid="abc")
+    stats = {"allocated_bytes": {"all": {"current": 1, "peak": 36}}, "reserved_bytes": {"all": {"peak": 52}}}
+    fakes = {
+        "get_device_properties": card,
+        "memory_stats_as_nested_dict": stats,
+        "set_device": None,
+        "synchronize": None,
+        "reset_peak_memory_stats": None,
+    }
+    for name, answer in fakes.items():
+        assert callable(getattr(torch.cuda, name))
+        monkeypatch.setattr(
+            torch.cuda,
+            name,
+            lambda device, name=name, answer=answer: calls.append((name, str(device))) or answer,
+        )
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "zeros", lambda *_, **__: None)
+        device = Cuda("cuda:1")
+    device.calls = calls
+    return device
+
+
+def test_cuda_recipes_and_switches(cuda):
+    tuned = cuda.candidates(None)[0]
+    assert (tuned.precision, tuned.channels_last, tuned.fused_optimizer, tuned.compiler) == (
+        "bf16",
+        True,
+        True,
+        "inductor",
+    )
+    assert not (tuned.skip_bias or tuned.fold_norm or tuned.graphs)  # unmeasured rewrites stay off by default
+    assert not cuda.apply(cuda.reference().but(precision="fp32"))["tf32_convolutions"]
+    expected = {
+        "tf32_convolutions": True,
+        "tf32_matmul": False,
+        "cudnn_deterministic": True,
+        "cudnn_benchmark": False,
+    }
+    assert cuda.apply(cuda.reference()) == expected
+    cuda.synchronize()
+    assert cuda.calls[-1] == ("synchronize", "cuda:1")
+
+
+def test_cuda_memory_is_the_allocators_peak_and_energy_is_the_used_cards(cuda, monkeypatch):
+    import pynvml
+
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    counter = iter([5_000, 905_000])
+    fakes = {
+        "nvmlInit": lambda: None,
+        "nvmlDeviceGetHandleByUUID": {"GPU-abc": "ours"}.__getitem__,
+        "nvmlDeviceGetTotalEnergyConsumption": lambda card: next(counter),
+        "nvmlDeviceGetPowerUsage": lambda card: 650_000,
+        "nvmlDeviceGetClockInfo": unsupported,
+        "nvmlDeviceGetCurrentClocksThrottleReasons": lambda card: pynvml.nvmlClocksThrottleReasonSwPowerCap,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    monitor = Monitor(cuda)
+    with monitor.memory("train"), monitor.power():
+        pass
+    assert (
+        monitor.phases()["train"].peak_allocated_bytes,
+        monitor.phases()["train"].peak_reserved_bytes,
+    ) == (36, 52)
+    assert monitor.energy().train_j is None  # too short a window to trust
+    monitor.seen.metered_s = 2
+    reading = monitor.energy().readings[-1]
+    assert (monitor.energy().train_j, reading.power_w, reading.clock_mhz, reading.throttled) == (
+        900,
+        650,
+        None,
+        True,
+    )
+
+
+def test_the_cpu_peak_includes_memory_already_freed(cpu):
+    monitor = Monitor(cpu)
+    for name, megabytes in (("large", 300), ("small", 1)):
+        with monitor.memory(name):
+            torch.ones(megabytes * 2**20, dtype=torch.uint8)
+    large, small = (phase.peak_allocated_bytes for phase in monitor.phases().values())
+    assert large - small > 200 * 2**20 or sys.platform != "linux"
+
+
+@pytest.mark.parametrize(
+    ("tool", "remedy"),
+    [("nvidia-smi", "nvidia-smi sees a card, but torch"), ("hl-smi", "Use Intel's environment")],
+)
+def test_a_card_that_torch_cannot_use_stops_the_run(tmp_path, tool, remedy):
+    if torch.cuda.is_available() or importlib.util.find_spec("habana_frameworks"):
+        pytest.skip("this host has a working card")
+    (tmp_path / tool).write_text("#!/bin/sh\necho 0\n")
+    (tmp_path / tool).chmod(0o755)
+    done = segbench("report", "--workdir", tmp_path, expect=2, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert remedy in done.stderr and not (tmp_path / "data").exists()
+
+
+def test_the_installer_picks_the_torch_that_the_host_needs():
+    spec = importlib.util.spec_from_file_location("install", ROOT / "scripts" / "install.py")
+    spec.loader.exec_module(install := importlib.util.module_from_spec(spec))
+    assert install.pip_steps(False, None)[0][0] == "torch==2.13.0"
+    assert install.pip_steps(False, "Driver Version: 580.1  CUDA Version: 13.0")[0][0] == "torch===2.13.0"
+    assert (
+        install.pip_steps(False, "Driver Version: 550.1  CUDA Version: 12.4")[0][0] == "torch==2.13.0+cu126"
+    )
+    assert install.pip_steps(True, None) == [["-e", f"{ROOT}[test]"]]
+
+
+def test_doctor_says_what_was_found_and_why_not():
+    lines = segbench(
+        "doctor",
+        "--devices",
+        "cpu,hpu-lazy:9",
+        "--set=environments.hpu.variables.PT_HPU_AUTOLOAD=0",
+        expect=1,
+    ).stdout
+    assert lines.count("passed") == 3 and "hpu-lazy:9: not available" in lines

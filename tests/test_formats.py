@@ -1,0 +1,68 @@
+"""What a release stored must open in every later one. The samples are made from generated data; never edit them."""
+
+import importlib
+import re
+
+import numpy as np
+from helpers import FORMATS, ROOT, read
+
+from segbench_lib import analysis, data, params, records
+from segbench_lib.models import build_model
+from segbench_lib.records import _folder
+from segbench_lib.records._result import Failure
+from segbench_lib.records._sweep import SweepRecord
+from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.training._checkpoints import Checkpoints
+from segbench_lib.tuning._ledger import Ledger
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
+def test_records_open_whole():
+    kinds = {
+        "results_cpu_reference_seed1": records.Result,
+        "sweep_cpu": SweepRecord,
+        "tuning": TuningRecord,
+        "failed_run": Failure,
+    }
+    for name, kind in kinds.items():
+        assert holds(
+            _folder.read(FORMATS / f"{name}.json", kind).model_dump(mode="json"),
+            read(FORMATS / f"{name}.json"),
+        )
+    assert "Best settings" in analysis.show_tuning(_folder.read(FORMATS / "tuning.json", TuningRecord)).markup
+
+
+def test_prepared_data_opens():
+    dataset = data.open_dataset(next(FORMATS.glob("data/*/dataset_splits.json")).parent)
+    pixels = sum(dataset.class_pixels(split) for split in ("train", "val", "test"))
+    assert (
+        np.array_equal(pixels, [info.pixels for info in dataset.info.classes]) and pixels.sum() == 3 * 32 * 32
+    )
+
+
+def test_a_checkpoint_a_study_and_a_parameter_file_open():
+    state = Checkpoints(FORMATS / "checkpoint", in_background=False).latest()
+    build_model("own_models:with_dropout", 20).load_state_dict(state["model"])
+    assert len(state["history"]) == 1 and state["optimizer"]["state"]
+    assert Ledger(FORMATS / "study").finished(["grid-0"])[0].purpose == "search"
+    assert params.load(FORMATS / "tuned.yaml").name == "smoke-tuned"
+
+
+def test_the_documented_surface_is_the_public_one():
+    rows = re.findall(
+        r"^\| `(segbench_lib[\w.]*)` \| (.*) \|$",
+        (ROOT / "docs" / "architecture.md").read_text(),
+        re.MULTILINE,
+    )
+    packages = {path.parent.name for path in ROOT.glob("segbench_lib/*/__init__.py")} - {"pipeline"} | {
+        "cli",
+        "",
+    }
+    assert {name.partition(".")[2] for name, _ in rows} == packages
+    for name, listed in rows:
+        assert set(re.findall(r"`(\w+)`", listed)) == set(importlib.import_module(name).__all__), name

@@ -1,0 +1,116 @@
+import re
+
+import pytest
+from helpers import ROOT
+
+from segbench_lib import InputError, params
+from segbench_lib.params import _sections
+from segbench_lib.params._hardware import read_hardware
+from segbench_lib.params._load import parse_pairs
+
+
+def load_text(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    return params.load(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
+    found = load_text(tmp_path, "# café\r\nlearning_rate:\t1e-4\r\nepochs: 010\r\ncompile: no\r\n", encoding)
+    assert (found.learning_rate, found.epochs, found.compile, found.name) == (1e-4, 10, "off", "mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch: 3", "Did you mean 'epochs'"),
+        ("split: frames", "Did you mean 'frame'"),
+        ("tune: {trails: 3}", "Did you mean 'trials'"),
+        ("model: unet++", "Did you mean 'unet"),
+        ("epochs: 0", "epochs cannot be '0'"),
+        ("learning_rate: nan", "finite"),
+        ("learning_rate: 0,001", "learning_rate cannot be '0,001'"),
+        ("seeds: [1, 1]", "twice"),
+        ("epochs: 1\nepochs: 2", "line 2: 'epochs' is given twice"),
+        ("crop_height: 100", "multiples of 16"),
+        ("cards: 3", "3 cards cannot share"),
+        ("name: ../elsewhere", "name cannot be"),
+        ("format: 2", "newer than this segbench"),
+        ("extends: mine.yaml", "extends itself"),
+        ("epochs: [", "not valid YAML"),
+        ("a: &a [*a]", "not valid YAML"),
+        ("- 1", "key: value"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_text(tmp_path, text)
+
+
+def test_command_line_pairs():
+    found = params.load(
+        "smoke",
+        parse_pairs(["seeds=3,4", "recipes=[tuned]", "width=null", "tune.space.batch_size=[8]", "masks=[a]"]),
+    )
+    assert (found.seeds, found.recipes, found.width, found.masks) == ([3, 4], ["tuned"], None, "[a]")
+    assert found.tune.space["batch_size"].choices == [8] and "learning_rate" in found.tune.space
+
+
+def test_the_study_profile_is_the_published_protocol():
+    study = params.load("study")
+    assert (study.epochs, study.batch_size, study.learning_rate, study.schedule, study.optimizer) == (
+        20,
+        32,
+        1e-4,
+        "plateau",
+        "adam",
+    )
+    assert (study.crop_height, study.crop_width, study.crops_per_frame, study.split, study.seeds) == (
+        384,
+        512,
+        10,
+        "crop",
+        [42],
+    )
+    full = params.load("full")
+    assert (full.name, len(full.seeds), full.recipes, full.data) == (
+        "full",
+        5,
+        ["reference", "tuned"],
+        study.data,
+    )
+
+
+def test_the_cluster_example_loads():
+    assert set(params.load("cluster-example").cluster.devices) == {"cuda", "hpu"}
+
+
+@pytest.mark.parametrize(
+    ("reported", "name"),
+    [("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB"), ("NVIDIA H100 80GB HBM3", "NVIDIA H100 SXM"), ("GAUDI2", "Intel Gaudi 2"),
+     ("NVIDIA RTX A1000", None), ("NVIDIA H100 PCIe", None), ("NVIDIA T400", None), ("NVIDIA H200 NVL", "NVIDIA H200 NVL")],
+)  # fmt: skip
+def test_cards_are_matched_by_whole_words(reported, name):
+    assert getattr(read_hardware().find(reported), "name", None) == name
+
+
+def test_the_parameter_page_lists_every_key_with_its_default():
+    rows = dict(
+        re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs" / "parameters.md").read_text(), re.MULTILINE)
+    )
+    sections = {
+        "": params.Params,
+        "sweep.": _sections.Sweep,
+        "tune.": _sections.Tune,
+        "cluster.": _sections.Cluster,
+    }
+    sections["environments.DEVICE."] = _sections.Environment
+    defaults = {
+        prefix + key: field.default
+        for prefix, model in sections.items()
+        for key, field in model.model_fields.items()
+    }
+    assert set(rows) == set(defaults) - {"sweep", "tune"} | {"extends"}
+    for key, default in defaults.items():
+        if isinstance(default, bool | int | float | str):
+            assert rows[key] == (f"{default:g}" if isinstance(default, float) else str(default).lower()), key

@@ -1,0 +1,240 @@
+"""The commands, end to end, through real kernels."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from helpers import FORMATS, ROOT, STAND_INS, read, segbench, sets, write_pairs
+
+from segbench_lib import params
+from segbench_lib._files import locked
+from segbench_lib.cli import main
+from segbench_lib.pipeline import _plan
+from segbench_lib.records._keys import run_key
+
+SMOKE = ["--profile", "smoke", "--devices", "cpu"]
+
+
+def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path):
+    workdir = tmp_path / "a {b} $c d'e"
+    few = sets(
+        **{
+            "tune.trials": 6,
+            "tune.round_trials": 2,
+            "tune.space.batch_size": "[4]",
+            "epochs": 2,
+            "sweep.parts": "batch,steps,input,models",
+        }
+    )
+    done = segbench("all", *SMOKE, *few, "--workdir", workdir)
+    folder, page = workdir / "executed" / "smoke", (workdir / "report" / "report.html").read_text()
+    assert (
+        done.stdout.startswith("Plan for profile 'smoke': 2 runs")
+        and "estimate: about" in done.stdout
+        and "\r" not in done.stderr
+    )
+    for recipe in ("reference", "tuned"):
+        record = read(folder / f"results_cpu_{recipe}_seed1.json")
+        assert {"format", "params", "environment", "data", "history", "timing", "memory", "test"} <= set(
+            record
+        )
+        assert (folder / f"02_train_cpu_{recipe}_seed1.ipynb").exists()
+        assert (folder / f"cpu_{recipe}_seed1.log").read_text().count(" epoch ") == 2
+    assert set(read(folder / "tuning.json")["strategies"]) == {"grid", "random", "bayesian"}
+    assert {point["status"] for point in read(folder / "sweep_cpu.json")["points"]} == {
+        "ok",
+        "unsupported",
+        "skipped",
+    }
+    assert all(
+        f'id="{name}"' in page
+        for name in (
+            "headline",
+            "workflow",
+            "curves",
+            "predictions",
+            "sweep-input",
+            "tuning",
+            "published-audit",
+        )
+    )
+    assert str(tmp_path) not in page and (workdir / "report" / "report.pdf").read_bytes().startswith(b"%PDF")
+
+    stamps = {
+        path: path.stat().st_mtime_ns
+        for path in [*folder.glob("results_*"), *folder.glob("sweep_*"), folder / "tuning.json"]
+    }
+    assert "Skipping 2 finished runs" in segbench("all", *SMOKE, *few, "--workdir", workdir).stdout
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+
+
+def test_one_failed_run_does_not_stop_the_others_and_gaudi_runs_in_its_own_environment(tmp_path):
+    """The second environment is a real venv, which has the stand-in bridge and not segbench."""
+    venv.create(tmp_path / "intel env")
+    site = next((tmp_path / "intel env").glob("lib/*/site-packages"))
+    profile = tmp_path / "two.yaml"
+    entry = {"setup": [f". '{tmp_path}/intel env/bin/activate'"], "variables": {"HABANA_VISIBLE_MODULES": 3}}
+    environments = {"hpu": entry, "hpu-eager": entry | {"variables": {"STAND_IN_FULL": 1}}}
+    profile.write_text(
+        json.dumps(
+            {"extends": "smoke", "recipes": "tuned", "epochs": 1, "workers": 1, "environments": environments}
+        )
+    )
+    command = ["report", "--profile", profile, "--devices", "hpu-eager,hpu-lazy", "--workdir", tmp_path]
+    assert "lacks ipykernel" in segbench(*command, expect=2).stderr and not (tmp_path / "data").exists()
+
+    (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{STAND_INS / 'gaudi'}\n")
+    done = segbench(*command, expect=1)
+    assert (
+        "hpu-eager_tuned_seed1 failed" in done.stderr
+        and "02_train_hpu-eager_tuned_seed1.ipynb" in done.stderr
+    )
+    record = read(tmp_path / "executed" / "two" / "results_hpu-lazy_tuned_seed1.json")
+    assert record["environment"]["hardware"] == "GAUDI2" and record["energy"]["train_j"] > 0
+    assert (
+        "hpu-eager_tuned_seed1 failed.</b> hpu-eager ran out of memory"
+        in (tmp_path / "report" / "report.html").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["report", "--devices", "cudda"], "Did you mean 'cuda'"),
+        (["report", "--devices", "cuda:99"], "cuda:99 is not available"),
+        (["report", "--set", "epoch=1"], "Did you mean 'epochs'"),
+        (["report", "--set", "epochs"], "KEY=VALUE"),
+        (["report", "--profile", "quik"], "Did you mean 'quick'"),
+        (["report", "--data", "absent"], "There is no"),
+        (["tune", "--set", "tune.space.optimizer=[adam,lion]"], "optimizer cannot be 'lion'"),
+        (["render"], "There are no records"),
+        (["dashboard"], "no tuning study"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(tmp_path, capsys, arguments, message):
+    assert main([*arguments, "--workdir", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_study_and_full_leave_the_cpu_out_unless_it_is_named(monkeypatch):
+    from segbench_lib import InputError
+    from segbench_lib.pipeline import _devices
+
+    found = {"problem": None, "card_is_idle": False, "cards": None}
+    here = {"cuda": found, "cpu": found}
+    monkeypatch.setattr(_devices, "look_for", lambda _, names: {name: here[name] for name in names or here})
+    assert [
+        list(_devices.choose(params.load(*given)))
+        for given in (["quick"], ["full"], ["study", {"devices": "cpu"}])
+    ] == [["cuda", "cpu"], ["cuda"], ["cpu"]]
+    del here["cuda"]
+    with pytest.raises(InputError, match="DEVICES=cpu"):
+        _devices.choose(params.load("study"))
+
+
+def test_a_second_command_in_the_same_folder_is_refused(tmp_path):
+    with locked(tmp_path / "executed" / "smoke" / ".lock", 0, ""):
+        assert "Another segbench command" in segbench("sweep", *SMOKE, "--workdir", tmp_path, expect=2).stderr
+
+
+def test_stale_records_are_set_aside_and_come_back(tmp_path):
+    record = shutil.copy(FORMATS / "results_cpu_reference_seed1.json", tmp_path)
+    content, runs = read(record), [_plan.Planned("cpu", "reference", 1, 1, None)]
+    current = {None: content["run"]["key"]}
+    for keys, devices in (
+        ({None: "other"}, {}),
+        (current, {"cpu": {"hardware": "another processor"}}),
+        (current, {"cpu": {"torch": "9"}}),
+    ):
+        _plan.tidy(tmp_path, keys, runs, devices)
+        assert not os.path.exists(record) and len(list(tmp_path.glob("superseded/*/results_*"))) == 1  # noqa: PTH110
+        _plan.tidy(tmp_path, current, runs, {})
+        assert read(record) == content
+
+
+def test_the_key_follows_settings_data_and_code_but_not_the_plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main(["init", "."])
+    (tmp_path / "net.py").write_text("a = 1")
+
+    def key(fingerprint="f", **overrides):
+        return run_key(params.load("smoke", {"model": "net:build"} | overrides), fingerprint)
+
+    first = key()
+    assert key(seeds=[7], devices="cuda", target_miou=0.5) == first
+    keys = {first, key("g"), key(epochs=9)}
+    (tmp_path / "net.py").write_text("a = 2")
+    keys.add(key())
+    notebook = tmp_path / "notebooks" / "02_train.ipynb"
+    notebook.write_text(notebook.read_text().replace("run.warm_up()", "pass"))
+    assert len(keys | {key()}) == 5
+
+
+def test_init_gives_files_that_later_commands_use_and_keeps_edits(tmp_path, monkeypatch):
+    assert main(["init", str(tmp_path)]) == 0 and len(list(tmp_path.glob("notebooks/*.ipynb"))) == 5
+    (tmp_path / "params" / "quick.yaml").write_text("epochs: 77")
+    main(["init", str(tmp_path)])
+    monkeypatch.chdir(tmp_path / "notebooks")
+    assert (params.load().epochs, params.load().workdir) == (77, tmp_path)
+
+
+def test_inspect_prints_json_alone(root):
+    found = json.loads(segbench("inspect", write_pairs(root), "--json").stdout)
+    assert (found["pairs"], found["ignored_pixels"], found["classes"][0]) == (
+        6,
+        0,
+        {"name": "class 0", "value": 0, "pixels": 21 * 56},
+    )
+
+
+def test_plain_papermill_prepares_its_own_data_and_keeps_out_of_benchmarks(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "papermill",
+        ROOT / "notebooks" / "02_train.ipynb",
+        "out.ipynb",
+        "-p",
+        "device",
+        "cpu",
+        "-p",
+        "profile",
+        "smoke",
+    ]
+    subprocess.run(command, check=True, cwd=tmp_path, capture_output=True)
+    assert [path.parent.name for path in tmp_path.rglob("results_*.json")] == ["explore"]
+
+
+def test_make_passes_values_as_text(tmp_path):
+    (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "python").chmod(0o755)
+    nasty = "a b'$(touch x);\"`y`"
+    command = [
+        "make",
+        "-s",
+        "report",
+        f"PYTHON={tmp_path}/python",
+        f"DATA={nasty}",
+        "SET=seeds=[1,2] epochs=3",
+    ]
+    lines = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, check=True, env={"PATH": os.environ["PATH"]}
+    ).stdout.splitlines()
+    assert lines[-5:] == ["report", "--data", nasty, "--set=seeds=[1,2]", "--set=epochs=3"]
+
+
+def test_notebooks_are_committed_clean_with_one_parameters_cell():
+    for path in (ROOT / "notebooks").glob("*.ipynb"):
+        cells = read(path)["cells"]
+        assert sum("parameters" in cell["metadata"].get("tags", []) for cell in cells) == 1
+        assert not any(cell.get("outputs") for cell in cells)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, segbench_lib.cli as cli; cli._parser(); print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

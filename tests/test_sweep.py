@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+from helpers import FORMATS
+
+from segbench_lib import InputError, analysis, params, training
+from segbench_lib.data._png_crops import PngCrops
+from segbench_lib.records._folder import read
+from segbench_lib.records._sweep import SweepRecord
+from segbench_lib.training._sweep_plan import plan
+
+
+def start(cpu, tmp_path, **overrides):
+    return training.Sweep(cpu, params.load("smoke", {"sweep.models": "unet", **overrides}, tmp_path))
+
+
+def said(record, part):
+    return BeautifulSoup(analysis.show_sweep(record, part).markup, "html.parser").get_text(" ")
+
+
+def test_out_of_memory_is_a_result_and_spares_the_next_point(cpu, tmp_path):
+    record = start(cpu, tmp_path, model="own_models:greedy", **{"sweep.batch_sizes": [4, 8]}).measure("batch")
+    assert [(p.status, len(p.step_ms), len(p.inference_ms)) for p in record.points] == [
+        ("ok", 2, 2),
+        ("out of memory", 0, 2),
+    ] * 2
+    assert "The largest training batch was 4; larger ran out of memory" in said(record, "batch")
+
+
+def test_points_take_turns_and_a_stopped_sweep_resumes(cpu, tmp_path, monkeypatch):
+    visits = []
+
+    def timing(_, point):
+        visits.append((point.series, point.batch_size))
+        if len(visits) == 6:
+            raise KeyboardInterrupt
+        point.step_ms.append(1.0)
+
+    monkeypatch.setattr(training.Sweep, "_time_training", timing)
+    with pytest.raises(KeyboardInterrupt):
+        start(cpu, tmp_path).measure("batch")
+    record = start(cpu, tmp_path).measure("batch")
+    turn = [("reference", 1), ("reference", 4), ("tuned", 1), ("tuned", 4)]
+    assert visits == turn + turn[:2] + turn[1:] and [len(point.step_ms) for point in record.points] == [2] * 4
+
+
+def test_a_point_that_kills_the_process_twice_is_passed_over(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        training.Sweep,
+        "_time_training",
+        lambda _, point: 1 / (point.batch_size - 4 + (point.series == "tuned")),
+    )
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            start(cpu, tmp_path).measure("batch")
+    assert [point.status for point in start(cpu, tmp_path).measure("batch").points] == [
+        "ok",
+        "out of memory",
+        "ok",
+        "ok",
+    ]
+
+
+def test_the_steps_lead_from_reference_to_tuned_one_change_at_a_time(cpu):
+    points = {point.label: point for point in plan("steps", cpu, params.load("quick"))}
+    assert (points["TF32"].status, points["compiled"].status) == ("unsupported", "skipped")
+    last, tuned = points[points["compiled"].against].recipe, cpu.candidates(None)[0]
+    assert last.but(label=tuned.label, static_shapes=True, feed="resident") == tuned
+    assert points["channels last"].recipe == points[points["channels last"].against].recipe.but(
+        channels_last=True
+    )
+
+
+def test_only_two_batch_sizes_are_compiled_by_default(cpu, monkeypatch):
+    real = cpu.candidates
+    monkeypatch.setattr(cpu, "candidates", lambda compiled: real(compiled is not False))
+    points = [
+        point for part in ("batch", "resolution", "models") for point in plan(part, cpu, params.load("study"))
+    ]
+    assert [point.batch_size for point in points if point.recipe.compiler] == [1, 32]
+
+
+def test_the_answers_follow_from_the_points():
+    record = read(FORMATS / "sweep_cpu.json", SweepRecord)
+    for point in record.points:
+        point.step_ms, point.inference_ms = [10.0, 10.0], [30.0 + 20 * point.batch_size] * 2
+        if point.source and point.status == "ok":
+            point.fed_step_ms = [
+                {"png": 20.0, "store": 10.0 if point.recipe.workers else 15.0, "resident": 10.0}[point.source]
+            ] * 2
+    assert "Within 100 ms, batch 1 infers fastest, at 20.0 samples/s" in said(record, "batch")
+    assert "PNG files.  The host is the limit" in said(
+        record, "input"
+    ) and "store.  The device is the limit, with 1 worker" in said(record, "input")
+
+
+def test_png_files_and_the_store_give_the_same_crops(generated):
+    for ours, theirs in zip(
+        PngCrops(generated).batch("train", [0, 7]), generated.batch("train", [0, 7]), strict=True
+    ):
+        assert np.array_equal(ours, theirs)
+
+
+def test_a_wrong_output_shape_is_refused_before_any_timing(cpu, tmp_path):
+    with pytest.raises(InputError, match="must give one tensor"):
+        start(cpu, tmp_path, **{"sweep.models": "own_models:half_size"})

@@ -1,0 +1,315 @@
+import copy
+import errno
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import settings_for, write_pairs
+from sklearn import metrics
+
+from segbench_lib import InputError, RunError, data, params, training
+from segbench_lib.devices._device import Device
+from segbench_lib.devices._gaudi import Gaudi
+from segbench_lib.models import build_model
+from segbench_lib.records._result import Candidate
+from segbench_lib.training import _feeds, _recipes
+from segbench_lib.training._engine import Engine
+from segbench_lib.training._loop import Schedule
+from segbench_lib.training._parity import ParityCheck
+from segbench_lib.training._scores import Tally, all_class_means, scores
+from segbench_lib.training._team import Team
+
+
+def start(cpu, dataset, workdir, recipe="reference", **overrides):
+    return training.Run(
+        cpu,
+        dataset,
+        params.load("smoke", {"workers": 0, "latency_seconds": 0.01} | overrides, workdir),
+        recipe,
+        seed=1,
+    )
+
+
+def finish(run):
+    run.fit()
+    run.test()
+    run.time_steps()
+    return run.save()
+
+
+def interrupt(run, after, monkeypatch):
+    real = run._loop.train
+    monkeypatch.setattr(
+        run._loop, "train", lambda epoch, **named: real(epoch, **named) if epoch < after else 1 / 0
+    )
+    with pytest.raises(ZeroDivisionError):
+        run.fit()
+
+
+@pytest.mark.parametrize("backend", [Device, Gaudi])
+@pytest.mark.parametrize("classes", [6, 40])
+def test_scores_match_scikit_learn(backend, classes):
+    random = np.random.default_rng(0)
+    truth, guess = random.choice([0, 1, 2, 3, 255], (3, 32, 48)), random.choice([0, 1, 2, 4], (3, 32, 48))
+    confusion = backend.confusion(None, torch.from_numpy(truth), torch.from_numpy(guess), classes).numpy()
+    y, found = truth[truth != 255], guess[truth != 255]
+    assert np.array_equal(confusion, metrics.confusion_matrix(y, found, labels=range(classes)))
+    assert scores(0, confusion).pixel_accuracy == metrics.accuracy_score(y, found)
+    theirs = {
+        "mean_iou": metrics.jaccard_score,
+        "precision": metrics.precision_score,
+        "recall": metrics.recall_score,
+        "f1": metrics.f1_score,
+    }
+    for name, score in theirs.items():
+        assert getattr(scores(0, confusion), name) == pytest.approx(
+            score(y, found, average="macro", zero_division=0)
+        )
+        assert getattr(all_class_means(confusion), name) == pytest.approx(
+            score(y, found, labels=range(classes), average="macro", zero_division=0)
+        )
+
+
+def test_counts_move_to_the_host_before_the_devices_integers_overflow(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "count_limit", 2**31 - 1)
+    tally = Tally(cpu, 1)
+    tally._device_counts = tally._device_counts.int()
+    for _ in range(5):
+        tally.add(torch.tensor(2.0**30), torch.tensor([[2**30]], dtype=torch.int32), 2**30)
+    assert tally.total(Team()) == (1.0, [[5 * 2**30]])
+
+
+def test_reference_is_the_studys_arithmetic(cpu, generated, tmp_path):
+    """Against a loop written from the study's description, short last batch included."""
+    run = start(cpu, generated, tmp_path, epochs=1, workers=1)
+    model = build_model("unet", 20, 4, seed=1)
+    optimizer, total = torch.optim.Adam(model.parameters(), 1e-2), 0.0
+    order = np.random.default_rng([1, 0]).permutation(42).tolist()
+    for at in range(0, 42, 4):
+        images, labels = map(torch.from_numpy, generated.batch("train", order[at : at + 4]))
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model((images.permute(0, 3, 1, 2) / 255).contiguous()), labels.long())
+        loss.backward()
+        optimizer.step()
+        total += loss.item() * len(images)
+    (epoch,) = run.fit()
+    assert (epoch.samples, epoch.train.loss) == (42, pytest.approx(total / 42, rel=1e-4))
+    torch.testing.assert_close(run._engine.weights()["head.weight"], model.head.weight, atol=1e-3, rtol=0)
+
+
+def test_the_record_adds_up_and_tests_the_best_checkpoint(cpu, generated, tmp_path):
+    run = start(cpu, generated, tmp_path, "tuned", trace=True)
+    run.fit()
+    run.time_inference()
+    result = finish(run)
+    timing, best = result.timing, max(result.history, key=lambda epoch: epoch.val.mean_iou)
+    assert [epoch.samples for epoch in result.history] == [40] * 3 and result.test.best_epoch == best.epoch
+    assert sum(timing.parts_s.values()) == pytest.approx(timing.total_s)
+    assert timing.parts_s["steps"] + timing.parts_s["data_wait"] == pytest.approx(
+        120 / timing.train_samples_per_s
+    )
+    assert (
+        np.sum(result.test.confusion) == 9 * 32 * 48
+    )  # nine crops in batches of four: filler is not counted
+    assert [(found.batch_size, found.with_transfer) for found in result.inference] == [
+        (1, False),
+        (1, True),
+        (4, False),
+        (4, True),
+    ]
+    assert all(found.p50_ms and found.p99_ms is None for found in result.inference)
+    assert any("conv" in kernel.name for kernel in result.kernels) and list(tmp_path.rglob("trace_*.json"))
+    assert str(tmp_path) not in result.model_dump_json()
+    # A tuned checkpoint is a plain network's.
+    model = build_model("unet", 20, 4).eval()
+    model.load_state_dict(torch.load(next(tmp_path.rglob("best.pt")), weights_only=True)["model"])
+    images, labels = map(torch.from_numpy, generated.batch("test", list(range(9))))
+    accuracy = (model(images.permute(0, 3, 1, 2) / 255).argmax(1) == labels).float().mean().item()
+    assert accuracy == pytest.approx(result.test.pixel_accuracy, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides"),
+    [
+        ("reference", {}),
+        ("tuned", {"schedule": "cosine", "warmup_epochs": 1.5}),
+        ("tuned", {"model": "own_models:with_dropout", "optimizer": "sgd"}),
+    ],
+)
+def test_a_resumed_run_is_bit_identical(cpu, generated, tmp_path, monkeypatch, recipe, overrides):
+    whole = start(cpu, generated, tmp_path / "whole", recipe, **overrides)
+    expected = finish(whole)
+    interrupt(start(cpu, generated, tmp_path, recipe, **overrides), 1, monkeypatch)
+    interrupt(start(cpu, generated, tmp_path, recipe, **overrides), 2, monkeypatch)
+    resumed = start(cpu, generated, tmp_path, recipe, **overrides)
+    found = finish(resumed)
+    assert (expected.timing.resumed_at_epochs, found.timing.resumed_at_epochs) == ([], [1, 2])
+    assert found.test == expected.test and [e.val for e in found.history] == [e.val for e in expected.history]
+    torch.testing.assert_close(resumed._engine.weights(), whole._engine.weights(), atol=0, rtol=0)
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(cpu, generated, tmp_path, monkeypatch):
+    interrupt(start(cpu, generated, tmp_path), 2, monkeypatch)
+    path = next(tmp_path.rglob("epoch_2.pt"))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 300] = b"\xff" * 300
+    path.write_bytes(content)
+    found = finish(start(cpu, generated, tmp_path))
+    assert found.timing.resumed_at_epochs == [1] and "epoch_2.pt" in found.notes[0]
+
+
+def test_a_full_disk_is_named_and_loses_no_checkpoint(cpu, generated, tmp_path, monkeypatch):
+    interrupt(start(cpu, generated, tmp_path), 1, monkeypatch)
+
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="disk is full"):
+        patch.setattr("os.fsync", full)
+        start(cpu, generated, tmp_path).fit()
+    assert finish(start(cpu, generated, tmp_path)).timing.resumed_at_epochs == [1]
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("diverging", "not finite in epoch 1.*Lower learning_rate"),
+        ("greedy", "out of memory at batch size 8"),
+    ],
+)
+def test_failures_name_their_cause_and_remedy(cpu, generated, tmp_path, model, message):
+    with pytest.raises(RunError, match=message):
+        start(cpu, generated, tmp_path, model=f"own_models:{model}", batch_size=8).fit()
+    with pytest.raises(InputError, match=r"run.fit\(\) first"):
+        start(cpu, generated, tmp_path).test()
+
+
+def test_a_device_that_miscounts_is_caught(cpu, generated, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu, "confusion", lambda *given: Device.confusion(cpu, *given).bfloat16().long())
+    with pytest.raises(RunError, match="miscounted"):
+        finish(start(cpu, generated, tmp_path, epochs=1))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "carla23-colour-town07",
+        "carla13-colour",
+        "carla29-ids",
+        "camvid-index",
+        "camvid-colour",
+        "voc-palette",
+        "voc-palette-video",
+    ],
+)
+def test_each_real_set_trains(cpu, shared, tmp_path, name):
+    dataset = data.prepare(params.load("smoke", {"data": str(shared / "data" / name)}, tmp_path))
+    result = finish(start(cpu, dataset, tmp_path, "tuned"))
+    assert result.history[-1].train.loss < result.history[0].train.loss
+
+
+def test_the_schedules_by_hand():
+    plateau = Schedule(params.load("study"))
+    rates = []
+    for loss in (1, 1, 1, 1, 1, 0.5):
+        plateau.end_epoch(loss)
+        rates.append(plateau.rate(0, 0, 1))
+    assert rates == [1e-4] * 4 + [5e-5] * 2
+    cosine = Schedule(
+        params.load("smoke", {"learning_rate": 1, "epochs": 4, "schedule": "cosine", "warmup_epochs": 1})
+    )
+    assert (cosine.rate(0, 0, 10), cosine.rate(2, 0, 10)) == (pytest.approx(0.1), pytest.approx(0.5))
+
+
+def test_every_feed_gives_the_same_batches(cpu, root):
+    dataset = data.prepare(settings_for(write_pairs(root), crop_height=48))  # taller than the frames
+    batches = [[3, 0, 5], [1, -1, -1]]
+    feeds = [
+        _feeds.Feed(dataset),
+        _feeds.ResidentFeed(dataset, cpu),
+        _feeds.LoaderFeed(dataset, cpu, cpu.reference().but(workers=1)),
+    ]
+    expected, *others = [list(feed.batches("train", batches)) for feed in feeds]
+    torch.testing.assert_close(others, [expected] * 2)
+    assert (
+        (expected[1][1][1:] == 255).all()
+        and (expected[0][1][:, 40:] == 255).all()
+        and (expected[0][1][:, :40] < 3).all()
+    )
+
+
+def test_frames_that_do_not_fit_the_card_go_through_a_loader(cpu, generated):
+    card, tuned = copy.copy(cpu), cpu.candidates(None)[0]
+    card.kind = "accelerator"
+    assert _feeds.settle_feed(tuned, card, generated, 1).feed == "resident"
+    card.capacity_bytes = generated.stored_bytes
+    assert _feeds.settle_feed(tuned, card, generated, 1) == tuned.but(feed="loader", workers=1)
+
+
+def test_parity_passes_sound_recipes_and_trips_on_a_wrong_kernel(cpu, monkeypatch):
+    check = ParityCheck(build_model("unet", 20, 4), 20)
+    recipes = [
+        cpu.reference(),
+        *cpu.candidates(None),
+        cpu.reference().but(precision="fp16"),
+        cpu.candidates(None)[0].but(pad_channels=True),
+    ]
+    assert all(check.measure(cpu, recipe).passed for recipe in recipes)
+    with monkeypatch.context() as patch:  # bf16 while claiming fp32
+        patch.setattr(cpu, "autocast", lambda _: torch.autocast("cpu", torch.bfloat16))
+        assert not check.measure(cpu, cpu.reference()).passed
+    with monkeypatch.context() as patch:  # a graph that replays old weights
+        patch.setattr("segbench_lib.training._engine.refresh", lambda *_: None)
+        assert not check.measure(cpu, recipes[1]).passed
+    monkeypatch.setattr(F, "max_pool2d", F.avg_pool2d)
+    assert not any(check.measure(cpu, recipe).passed for recipe in recipes[:2])
+
+
+def test_autotune_keeps_the_fastest_candidate_that_passes_parity(cpu, generated, tmp_path, monkeypatch):
+    a, b, c = (cpu.reference().but(label=label) for label in "abc")
+    timed = [Candidate(recipe=a, step_ms=10, inference_ms=10), Candidate(recipe=b, problem="failed parity")]
+    assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=9.9, inference_ms=9.9)]) == a
+    assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=8, inference_ms=9)]) == c
+    monkeypatch.setattr(_recipes, "_SECONDS_EACH", 0)
+    monkeypatch.setattr(
+        "segbench_lib.training._engine.conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1)
+    )
+    run = start(cpu, generated, tmp_path, "tuned", autotune="on")
+    assert not run.recipe.fuse_relu and all(
+        found.problem == "failed parity" for found in run._candidates if found.recipe.fuse_relu
+    )
+
+
+def test_the_step_compiles_to_one_graph_that_later_engines_reuse(cpu):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch._dynamo.register_backend(backend, "counting")
+    recipe = cpu.candidates(None)[0].but(compiler="counting", pad_channels=True)
+    batch = torch.randint(255, (2, 32, 32, 3)).byte(), torch.randint(5, (2, 32, 32)).byte()
+    for _ in range(2):
+        engine = Engine(cpu, build_model("unet", 5, 2), 5, params.Params(), recipe)
+        engine.start_training()
+        engine.step(*batch)
+        engine.rewind()
+        engine.step(*batch)
+        engine.start_evaluating()
+        engine.predict(batch[0])
+    assert len(graphs) == 2
+
+
+def test_an_epoch_never_waits_for_the_device(cpu, generated, tmp_path, monkeypatch):
+    run, waits = start(cpu, generated, tmp_path, "tuned"), []
+    run.warm_up()
+    monkeypatch.setattr(cpu, "synchronize", lambda: waits.append("synchronize"))
+    for name in ("item", "cpu", "__bool__"):
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(
+            torch.Tensor, name, lambda tensor, real=real, name=name: waits.append(name) or real(tensor)
+        )
+    run._loop.train(0)
+    assert waits == ["item", "cpu"]  # the tally, once, at the end
