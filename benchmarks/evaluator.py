@@ -29,10 +29,7 @@ def true_epochs(settings: Mapping[str, Setting], gain: float) -> float:
 
 
 def simulate(
-    gain: float,
-    searches: int,
-    rule: Literal["confirmed", "plain"] = "confirmed",
-    propose: Propose = _space.propose,
+    gain: float, searches: int, rule: Literal["confirmed", "plain"] = "confirmed", propose: Propose = _space.propose
 ) -> float:
     """The share of searches that claim a gain (and, where there is one, have found it)."""
 

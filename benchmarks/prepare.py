@@ -14,8 +14,8 @@ import psutil
 from PIL import Image
 
 from segbench_lib import data, params
+from segbench_lib._host import core_count
 from segbench_lib.data._layout import Layout
-from segbench_lib.data._pictures import core_count
 
 
 def decode(path: Path) -> None:
@@ -67,17 +67,10 @@ def measure(files: list[Path], settings: params.Params) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="frames to cycle through (default: 50 generated ones)")
-    parser.add_argument(
-        "--frames", type=int, nargs="+", default=[1454, 14540], help="14,540 frames take 26 GiB"
-    )
+    parser.add_argument("--frames", type=int, nargs="+", default=[1454, 14540], help="14,540 frames take 26 GiB")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as workdir:
-        size = {
-            "data": arguments.data,
-            "generated_frames": 50,
-            "generated_height": 600,
-            "generated_width": 800,
-        }
+        size = {"data": arguments.data, "generated_frames": 50, "generated_height": 600, "generated_width": 800}
         origin = params.load("full", size, workdir)
         layout = data.find_pairs(data.locate(origin), origin)
         for frames in arguments.frames:

@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from segbench_lib import InputError, params
@@ -22,9 +23,7 @@ Work = Callable[[], object]
 CLASSES = 20
 
 
-def take_turns(
-    clock: Any, contenders: dict[str, Work], rounds: int, calls: int = 1
-) -> dict[str, list[float]]:
+def take_turns(clock: Any, contenders: dict[str, Work], rounds: int, calls: int = 1) -> dict[str, list[float]]:
     """Median seconds a call, for each round. The order flips each round, so that drift favours nobody."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):
@@ -39,9 +38,7 @@ def compare(title: str, times: dict[str, list[float]], samples: dict[str, int]) 
     ratios = [ours / theirs for ours, theirs in zip(*rates.values(), strict=True)]
     print(f"{title}: {statistics.median(ratios):.3f} (rounds {min(ratios):.2f} to {max(ratios):.2f})")
     for name, found in rates.items():
-        print(
-            f"  {name:<44} {statistics.median(found):9.1f} samples/s ({min(found):.1f} to {max(found):.1f})"
-        )
+        print(f"  {name:<44} {statistics.median(found):9.1f} samples/s ({min(found):.1f} to {max(found):.1f})")
     return statistics.median(ratios)
 
 
@@ -106,9 +103,7 @@ def measure(name: str, rounds: int, overrides: dict[str, Any], workdir: str) -> 
     )
     engine, clock = run._engine, run._clock
     found["warm_up_s"] = clock.parts_s["warm_up"]
-    print(
-        f"Warm-up of tuned: {found['warm_up_s']:.1f} s (run again for the figure with a filled compile cache)"
-    )
+    print(f"Warm-up of tuned: {found['warm_up_s']:.1f} s (run again for the figure with a filled compile cache)")
 
     images, labels = run._loop.first_batch()
     stocks = Stock.contenders(device, CLASSES, settings.width or 64, images, labels)
@@ -119,7 +114,8 @@ def measure(name: str, rounds: int, overrides: dict[str, Any], workdir: str) -> 
     ) -> tuple[float, Stock]:
         works = {f"stock: {stock.label}": stock_work(stock) for stock in stocks}
         for warm in (work, *works.values()):
-            clock.time(lambda warm=warm: [warm() for _ in range(3)])
+            for _ in range(3):
+                clock.time(warm)
         heats = take_turns(clock, works, 3, calls)
         best = min(heats, key=lambda label: statistics.median(heats[label]))
         times = take_turns(clock, {ours: work, best: works[best]}, rounds, calls)
@@ -136,13 +132,8 @@ def measure(name: str, rounds: int, overrides: dict[str, Any], workdir: str) -> 
     for key, count in (("inference_over_stock", len(images)), ("inference_batch_1_over_stock", 1)):
         part = images[:count].clone()
         title = f"Inference over stock, batch {count}"
-        found[key], _ = against_stock(
-            title,
-            lambda part=part: engine.predict(part),
-            lambda stock, count=count: stock.predictor(count),
-            count,
-            15,
-        )  # type: ignore[misc]
+        predict, stock_predict = partial(engine.predict, part), partial(Stock.predictor, count=count)
+        found[key], _ = against_stock(title, predict, stock_predict, count, 15)
     return found
 
 
@@ -155,9 +146,7 @@ def first_device() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="default: the first that is found")
-    parser.add_argument(
-        "--json", action="store_true", help="print JSON alone; the table goes to standard error"
-    )
+    parser.add_argument("--json", action="store_true", help="print JSON alone; the table goes to standard error")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as autotune=on")
     arguments = parser.parse_args()

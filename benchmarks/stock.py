@@ -1,4 +1,4 @@
-"""The baseline of speed.py: a plain UNet, as a PyTorch user would write and tune it. It shares no layer with segbench."""
+"""The baseline of speed.py: a plain UNet, as a PyTorch user would write and tune it. It shares no layer with ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,9 +63,7 @@ class Stock:
             self._predict = torch.compile(predict, backend=recipe.compiler, dynamic=False)
 
     @classmethod
-    def contenders(
-        cls, device: Any, classes: int, width: int, images: Tensor, labels: Tensor
-    ) -> list["Stock"]:
+    def contenders(cls, device: Any, classes: int, width: int, images: Tensor, labels: Tensor) -> list["Stock"]:
         """On a card, bf16 and compiled. On a CPU, several, of which the fastest counts."""
         recipes = [device.candidates(True)[0]]
         if device.kind == "cpu":

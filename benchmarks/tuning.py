@@ -49,9 +49,7 @@ def plain_tpe(bench: Bench) -> Strategy:
     def choose(number: int, done: list[Trial]) -> Choice:
         if hours(done) >= (bench.tune.device_hours or math.inf):
             return None
-        return _space._ask(
-            space, optuna.samplers.TPESampler(seed=bench.seed(f"tpe-{number}")), done
-        ), math.inf
+        return _space._ask(space, optuna.samplers.TPESampler(seed=bench.seed(f"tpe-{number}")), done), math.inf
 
     trials = bench.run("tpe", 100, "search", choose)
     return Strategy(trials=trials, device_hours=hours(trials), best=_space.best_trials(trials)[0].settings)
@@ -70,7 +68,7 @@ def main() -> None:
 
     settings = params.load("quick", SETTINGS | {"data": arguments.data}, arguments.workdir)
     objective = Objective(device, data.prepare(settings), settings)
-    default = {name: getattr(settings, name) for name in settings.tune.space}
+    default: _space.Settings = {name: getattr(settings, name) for name in settings.tune.space}
     cache = arguments.workdir / digest(SETTINGS, objective.data.fingerprint, device.hardware)
     shared = Bench(objective, Ledger(cache / "shared"), settings.tune, MAX_EPOCHS)
     baseline = shared.repeat("baseline", default | {"epochs": settings.epochs}, [1, 2, 3], "baseline")
@@ -79,10 +77,7 @@ def main() -> None:
     def judge(name: str, best: _space.Settings | None, spent_hours: float, trials: int) -> dict[str, float]:
         runs = shared.repeat(f"judge-{digest(best)}", best or default, [101, 102, 103, 104, 105], "judge")
         # A miss counts with its penalty, at more than the last epoch.
-        found = {
-            "epochs": statistics.fmean(run.cost or 4 * MAX_EPOCHS for run in runs),
-            "device_s": 3600 * spent_hours,
-        }
+        found = {"epochs": statistics.fmean(run.cost or 4 * MAX_EPOCHS for run in runs), "device_s": 3600 * spent_hours}
         misses = sum(run.state != "reached" for run in runs)
         shown = {
             "strategy": name,

@@ -45,9 +45,7 @@ def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
     """Text in UTF-8, UTF-16 or Windows-1252, with any line ending."""
     try:
         if path.stat().st_size > limit_bytes:
-            raise InputError(
-                f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for such a file."
-            )
+            raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for such a file.")
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -76,9 +74,7 @@ def check_format(path: Path, content: Any, newest: int) -> None:
     if type(found) is not int or found < 1:
         raise InputError(f"{path} is damaged, or not a segbench file: it has no format number.")
     if found > newest:
-        raise NewerFormat(
-            f"{path} has format {found}, newer than this segbench reads ({newest}). Upgrade segbench."
-        )
+        raise NewerFormat(f"{path} has format {found}, newer than this segbench reads ({newest}). Upgrade segbench.")
 
 
 @contextmanager

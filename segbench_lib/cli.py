@@ -74,10 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         if name == "dashboard":
             command.add_argument("--port", type=int, default=8080)
         command.add_argument(
-            "--profile",
-            default="quick",
-            metavar="NAME|FILE",
-            help="smoke, quick (default), study, full, or a file",
+            "--profile", default="quick", metavar="NAME|FILE", help="smoke, quick (default), study, full, or a file"
         )
         if name in _RUNNING:
             command.add_argument("--data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
@@ -88,9 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--set", action="extend", nargs=1, default=[], metavar="KEY=VALUE", help="change a setting"
         )
-        command.add_argument(
-            "--workdir", metavar="DIR", help="where data/, executed/ and report/ lie (default: here)"
-        )
+        command.add_argument("--workdir", metavar="DIR", help="where data/, executed/ and report/ lie (default: here)")
     return parser
 
 
@@ -114,9 +109,9 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
         return dashboard(params, arguments.port)
     if command in ("status", "cancel"):
-        from segbench_lib.pipeline import _slurm
+        from segbench_lib.pipeline import _queue
 
-        return (_slurm.status if command == "status" else _slurm.cancel)(params) or 0
+        return (_queue.status if command == "status" else _queue.cancel)(params)
     from segbench_lib.pipeline._import import import_files
     from segbench_lib.pipeline._render import render
 
@@ -140,11 +135,7 @@ def _settings(arguments: argparse.Namespace) -> "Params":
             overrides.setdefault("name", profile)
         else:
             folder = load(profile, overrides, arguments.workdir).results_folder
-        saved = [
-            path
-            for stage in ("report", "tune", "sweep")
-            if (path := folder / f"params_{stage}.yaml").exists()
-        ]
+        saved = [path for stage in ("report", "tune", "sweep") if (path := folder / f"params_{stage}.yaml").exists()]
         if saved or "name" in overrides:
             return load(saved[0] if saved else "quick", overrides, folder.parent.parent)
     return load(profile, overrides, arguments.workdir)
@@ -163,9 +154,7 @@ def _inspect(params: "Params", as_json: bool) -> int:
     width = max(len(row["name"]) for row in rows)
     print(*found["notes"], f"\n{'Class':<{width}}  {'Value':>11}  {'Pixels':>14}    Share", sep="\n")
     for row in rows:
-        print(
-            f"{row['name']:<{width}}  {row['value']:>11}  {row['pixels']:>14,}  {row['pixels'] / total:7.2%}"
-        )
+        print(f"{row['name']:<{width}}  {row['value']:>11}  {row['pixels']:>14,}  {row['pixels'] / total:7.2%}")
     return 0
 
 

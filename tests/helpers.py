@@ -55,9 +55,7 @@ def stripes(number, values=(0, 1, 2), size=(40, 56), dtype=np.uint8):
 
 def save(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
-    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(
-        path, **{"format": "PNG", **options}
-    )
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **{"format": "PNG", **options})
 
 
 def write_pairs(root, image="images/{n}.png", mask="masks/{n}.png", numbers=range(6), make_mask=stripes):
@@ -82,12 +80,7 @@ def pixel_counts(found):
 def made_up_record(device="cuda", recipe="tuned", seed=1, rate=100.0, hardware=None):
     """A self-consistent record of the study's size that passes every check. `rate` is samples a second."""
     record = read(FORMATS / "results_cpu_reference_seed1.json")
-    record["run"] |= {
-        "name": f"{device}_{recipe}_seed{seed}",
-        "device": device,
-        "recipe": recipe,
-        "seed": seed,
-    }
+    record["run"] |= {"name": f"{device}_{recipe}_seed{seed}", "device": device, "recipe": recipe, "seed": seed}
     hardware = hardware or {"cuda": "NVIDIA A100-SXM4-80GB"}.get(device, "GAUDI2")
     record["environment"] |= {"hardware": hardware, "kind": "accelerator"}
     record["recipe"]["precision"] = "bf16"
@@ -115,11 +108,7 @@ def made_up_record(device="cuda", recipe="tuned", seed=1, rate=100.0, hardware=N
             "p50_ms": ms,
             "latencies_ms": [ms * (1 + k / 1e4) for k in range(700)],
         }
-    record["memory"] |= {
-        "kind": "allocator",
-        "capacity_bytes": 80 * 2**30,
-        "peak_allocated_bytes": 17 * 2**30,
-    }
+    record["memory"] |= {"kind": "allocator", "capacity_bytes": 80 * 2**30, "peak_allocated_bytes": 17 * 2**30}
     classes = len(record["data"]["classes"])
     record["test"]["confusion"] = (1 + 99 * np.eye(classes, dtype=int)).tolist()
     return record

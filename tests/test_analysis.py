@@ -8,8 +8,8 @@ from helpers import made_up_record, write_records
 from scipy import stats
 
 from segbench_lib import analysis
+from segbench_lib.analysis._audit import audit
 from segbench_lib.analysis._checks import Figure
-from segbench_lib.analysis._published import audit
 from segbench_lib.analysis._statistics import centre, ratio
 from segbench_lib.analysis._study import CLASSES
 from segbench_lib.data._palettes import TAG_SETS
@@ -55,9 +55,7 @@ def test_the_centre_is_trimmed_from_five_seeds():
 def test_intervals_match_scipy(a, b, trim):
     low, high = stats.ttest_ind(np.log(a), np.log(b), equal_var=False, trim=trim).confidence_interval()
     found = ratio(a, b)
-    assert found.high / found.low == pytest.approx(math.exp(high - low)) and found.value == centre(
-        a
-    ) / centre(b)
+    assert found.high / found.low == pytest.approx(math.exp(high - low)) and found.value == centre(a) / centre(b)
     assert ratio([2], [1, 1.1]).low is None
 
 
@@ -71,10 +69,7 @@ def test_a_sound_record_passes_every_check(tmp_path):
         ({"inference.0.samples_per_s": 1200}, {"above the peak": {Figure.INFERENCE}}),
         ({"timing.step_ms.median": 100}, {"contradicted by wall time": TIMERS}),
         ({"timing.train_samples_per_s": 110}, {"contradicted by wall time": WALL}),
-        (
-            {"timing.step_ms.median": 160, "timing.window_step_ms": 160},
-            {"host-bound": WALL | {Figure.ENERGY}},
-        ),
+        ({"timing.step_ms.median": 160, "timing.window_step_ms": 160}, {"host-bound": WALL | {Figure.ENERGY}}),
         (
             {"timing.step_ms.median": 80, "timing.window_step_ms": 80},
             {"above the peak": {Figure.STEP}, "host-bound": WALL | {Figure.ENERGY}},
@@ -92,9 +87,7 @@ def test_each_check_trips_and_taints_only_its_own_figures(tmp_path, changes, exp
     for path, value in changes.items():
         put(records[0], path, value)
     first, *others = load(tmp_path, records).runs
-    assert {flag.check: set(flag.taints) for flag in first.flags} == expected and not any(
-        run.flags for run in others
-    )
+    assert {flag.check: set(flag.taints) for flag in first.flags} == expected and not any(run.flags for run in others)
 
 
 def test_the_verdict_names_a_clear_winner_with_its_interval(tmp_path):
@@ -126,9 +119,7 @@ def test_the_verdict_can_decline(tmp_path, rate, count, flops, phrase):
 
 def test_a_tainted_figure_stays_visible_marked_and_out_of_the_verdict(tmp_path):
     summary = analysis.summary(load(tmp_path, seeds("cuda", 100) + seeds("hpu-lazy", 1700)))
-    assert rows(summary, "headline")[1][3] == "1,700†" and "without hpu-lazy (above the peak)" in text(
-        summary
-    )
+    assert rows(summary, "headline")[1][3] == "1,700†" and "without hpu-lazy (above the peak)" in text(summary)
     assert "hpu-lazy has" not in text(summary)
 
 
@@ -162,9 +153,7 @@ def test_the_target_follows_the_reference_runs_and_a_miss_is_a_miss(tmp_path):
         ["2 of 3", "1 of 3 missed"],
     )
     assert (
-        rows(analysis.training_speed(analysis.load("quick", tmp_path, target_miou=0.3)), "time-to-target")[1][
-            2
-        ]
+        rows(analysis.training_speed(analysis.load("quick", tmp_path, target_miou=0.3)), "time-to-target")[1][2]
         == "3 of 3"
     )
 
@@ -179,11 +168,7 @@ def test_cost_and_break_even_by_hand(tmp_path):
 
 def check_audit(evidence):
     a100, lazy, eager = audit(evidence)
-    assert (round(lazy.tflops(True)), round(lazy.tflops(False)), lazy.facts.peak) == (
-        1476,
-        1208,
-        (432, "bf16"),
-    )
+    assert (round(lazy.tflops(True)), round(lazy.tflops(False)), lazy.facts.peak) == (1476, 1208, (432, "bf16"))
     assert [round(one.facts.wall_rate, 1) for one in (a100, lazy, eager)] == [12.0, 11.2, 10.8]
     shared = {"host-bound", "leakage", "not a true peak", "too few seeds"}
     found = [{flag.check for flag in one.flags if flag.taints} - shared for one in (a100, lazy, eager)]

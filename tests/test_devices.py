@@ -55,33 +55,19 @@ def test_gaudi_timers_wait_for_the_device(tmp_path, device, call):
         assert times_ms == pytest.approx([FORWARD_MS] * len(times_ms), rel=0.01)
         assert timing.train_samples_per_s == pytest.approx(1e3 * samples / steps / FORWARD_MS, rel=0.01)
         assert (result.recipe.precision, result.environment.switches["mode"]) == (precision, device[4:-2])
-        assert (memory.peak_allocated_bytes, memory.headroom_bytes, memory.kind) == (
-            3 * 2**30,
-            91 * 2**30,
-            "pool",
-        )
-        assert (
-            result.energy.train_j == pytest.approx(500 * (steps + 3) * FORWARD_MS / 1e3)
-            and result.parity.passed
-        )
+        assert (memory.peak_allocated_bytes, memory.headroom_bytes, memory.kind) == (3 * 2**30, 91 * 2**30, "pool")
+        assert result.energy.train_j == pytest.approx(500 * (steps + 3) * FORWARD_MS / 1e3) and result.parity.passed
     assert all(torch.load(path, weights_only=True)["model"] for path in tmp_path.rglob("best.pt"))
     assert not [
-        flag
-        for run in analysis.load("smoke", tmp_path).runs
-        for flag in run.flags
-        if "contradicted" in flag.check
+        flag for run in analysis.load("smoke", tmp_path).runs for flag in run.flags if "contradicted" in flag.check
     ]
 
 
 def test_the_report_catches_a_timer_that_does_not_wait(tmp_path):
     assert on_gaudi("hpu-lazy", tmp_path, "no-wait").returncode == 0
     runs = analysis.load("smoke", tmp_path).runs
-    assert len(runs) == 2 and all(
-        "contradicted by wall time" in [flag.check for flag in run.flags] for run in runs
-    )
-    assert all(
-        "name one by its module id" in run.result.notes[0] and run.result.energy is None for run in runs
-    )
+    assert len(runs) == 2 and all("contradicted by wall time" in [flag.check for flag in run.flags] for run in runs)
+    assert all("name one by its module id" in run.result.notes[0] and run.result.energy is None for run in runs)
 
 
 @pytest.mark.parametrize(
@@ -97,10 +83,11 @@ def test_gaudi_failures_are_explained(tmp_path, variable, message):
 
 
 def test_the_bridge_is_loaded_only_for_a_gaudi_and_before_torch():
-    code = "import sys; from segbench_lib.devices import open_device as o; o('cpu'); print('habana_frameworks' in sys.modules); o('hpu-lazy')"
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | GAUDI
+    code = (
+        "import sys; from segbench_lib.devices import open_device as o; o('cpu'); print('habana_frameworks' in"
+        " sys.modules); o('hpu-lazy')"
     )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | GAUDI)
     assert done.stdout == "False\n" and "must be opened before torch is imported" in done.stderr
 
 
@@ -149,9 +136,7 @@ def cuda(monkeypatch):
     for name, answer in fakes.items():
         assert callable(getattr(torch.cuda, name))
         monkeypatch.setattr(
-            torch.cuda,
-            name,
-            lambda device, name=name, answer=answer: calls.append((name, str(device))) or answer,
+            torch.cuda, name, lambda device, name=name, answer=answer: calls.append((name, str(device))) or answer
         )
     with monkeypatch.context() as patch:
         patch.setattr(torch, "zeros", lambda *_, **__: None)
@@ -170,12 +155,7 @@ def test_cuda_recipes_and_switches(cuda):
     )
     assert not (tuned.skip_bias or tuned.fold_norm or tuned.graphs)  # unmeasured rewrites stay off by default
     assert not cuda.apply(cuda.reference().but(precision="fp32"))["tf32_convolutions"]
-    expected = {
-        "tf32_convolutions": True,
-        "tf32_matmul": False,
-        "cudnn_deterministic": True,
-        "cudnn_benchmark": False,
-    }
+    expected = {"tf32_convolutions": True, "tf32_matmul": False, "cudnn_deterministic": True, "cudnn_benchmark": False}
     assert cuda.apply(cuda.reference()) == expected
     cuda.synchronize()
     assert cuda.calls[-1] == ("synchronize", "cuda:1")
@@ -201,19 +181,11 @@ def test_cuda_memory_is_the_allocators_peak_and_energy_is_the_used_cards(cuda, m
     monitor = Monitor(cuda)
     with monitor.memory("train"), monitor.power():
         pass
-    assert (
-        monitor.phases()["train"].peak_allocated_bytes,
-        monitor.phases()["train"].peak_reserved_bytes,
-    ) == (36, 52)
+    assert (monitor.phases()["train"].peak_allocated_bytes, monitor.phases()["train"].peak_reserved_bytes) == (36, 52)
     assert monitor.energy().train_j is None  # too short a window to trust
     monitor.seen.metered_s = 2
     reading = monitor.energy().readings[-1]
-    assert (monitor.energy().train_j, reading.power_w, reading.clock_mhz, reading.throttled) == (
-        900,
-        650,
-        None,
-        True,
-    )
+    assert (monitor.energy().train_j, reading.power_w, reading.clock_mhz, reading.throttled) == (900, 650, None, True)
 
 
 def test_the_cpu_peak_includes_memory_already_freed(cpu):
@@ -226,8 +198,7 @@ def test_the_cpu_peak_includes_memory_already_freed(cpu):
 
 
 @pytest.mark.parametrize(
-    ("tool", "remedy"),
-    [("nvidia-smi", "nvidia-smi sees a card, but torch"), ("hl-smi", "Use Intel's environment")],
+    ("tool", "remedy"), [("nvidia-smi", "nvidia-smi sees a card, but torch"), ("hl-smi", "Use Intel's environment")]
 )
 def test_a_card_that_torch_cannot_use_stops_the_run(tmp_path, tool, remedy):
     if torch.cuda.is_available() or importlib.util.find_spec("habana_frameworks"):
@@ -243,18 +214,12 @@ def test_the_installer_picks_the_torch_that_the_host_needs():
     spec.loader.exec_module(install := importlib.util.module_from_spec(spec))
     assert install.pip_steps(False, None)[0][0] == "torch==2.13.0"
     assert install.pip_steps(False, "Driver Version: 580.1  CUDA Version: 13.0")[0][0] == "torch===2.13.0"
-    assert (
-        install.pip_steps(False, "Driver Version: 550.1  CUDA Version: 12.4")[0][0] == "torch==2.13.0+cu126"
-    )
+    assert install.pip_steps(False, "Driver Version: 550.1  CUDA Version: 12.4")[0][0] == "torch==2.13.0+cu126"
     assert install.pip_steps(True, None) == [["-e", f"{ROOT}[test]"]]
 
 
 def test_doctor_says_what_was_found_and_why_not():
     lines = segbench(
-        "doctor",
-        "--devices",
-        "cpu,hpu-lazy:9",
-        "--set=environments.hpu.variables.PT_HPU_AUTOLOAD=0",
-        expect=1,
+        "doctor", "--devices", "cpu,hpu-lazy:9", "--set=environments.hpu.variables.PT_HPU_AUTOLOAD=0", expect=1
     ).stdout
     assert lines.count("passed") == 3 and "hpu-lazy:9: not available" in lines

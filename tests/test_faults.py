@@ -14,14 +14,7 @@ import psutil
 import pytest
 from helpers import COMMAND, read, segbench, sets
 
-ARGUMENTS = [
-    "report",
-    "--profile",
-    "smoke",
-    "--devices",
-    "cpu",
-    *sets(recipes="reference", epochs=8, workers=1),
-]
+ARGUMENTS = ["report", "--profile", "smoke", "--devices", "cpu", *sets(recipes="reference", epochs=8, workers=1)]
 RECORD = "executed/smoke/results_cpu_reference_seed1.json"
 # A line of output, and up to how many seconds after it the blow falls.
 STAGES = [("epoch 2/8", 1.0), ("epoch 4/8", 0.5), ("Plan for", 3.5), ("[1/1]", 5.0), ("epoch 8/8", 6.0)]
@@ -54,9 +47,7 @@ def test_a_rerun_after_a_kill_ends_in_the_same_scores(unbroken, tmp_path, moment
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.default_int_handler
-        ),  # a background shell ignores it
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),  # a background shell ignores it
     )
     assert any(line in printed for printed in process.stdout)
     time.sleep(random.Random(moment).uniform(0, most_s))

@@ -31,8 +31,7 @@ def test_records_open_whole():
     }
     for name, kind in kinds.items():
         assert holds(
-            _folder.read(FORMATS / f"{name}.json", kind).model_dump(mode="json"),
-            read(FORMATS / f"{name}.json"),
+            _folder.read(FORMATS / f"{name}.json", kind).model_dump(mode="json"), read(FORMATS / f"{name}.json")
         )
     assert "Best settings" in analysis.show_tuning(_folder.read(FORMATS / "tuning.json", TuningRecord)).markup
 
@@ -40,9 +39,7 @@ def test_records_open_whole():
 def test_prepared_data_opens():
     dataset = data.open_dataset(next(FORMATS.glob("data/*/dataset_splits.json")).parent)
     pixels = sum(dataset.class_pixels(split) for split in ("train", "val", "test"))
-    assert (
-        np.array_equal(pixels, [info.pixels for info in dataset.info.classes]) and pixels.sum() == 3 * 32 * 32
-    )
+    assert np.array_equal(pixels, [info.pixels for info in dataset.info.classes]) and pixels.sum() == 3 * 32 * 32
 
 
 def test_a_checkpoint_a_study_and_a_parameter_file_open():
@@ -55,14 +52,9 @@ def test_a_checkpoint_a_study_and_a_parameter_file_open():
 
 def test_the_documented_surface_is_the_public_one():
     rows = re.findall(
-        r"^\| `(segbench_lib[\w.]*)` \| (.*) \|$",
-        (ROOT / "docs" / "architecture.md").read_text(),
-        re.MULTILINE,
+        r"^\| `(segbench_lib[\w.]*)` \| (.*) \|$", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE
     )
-    packages = {path.parent.name for path in ROOT.glob("segbench_lib/*/__init__.py")} - {"pipeline"} | {
-        "cli",
-        "",
-    }
+    packages = {path.parent.name for path in ROOT.glob("segbench_lib/*/__init__.py")} - {"pipeline"} | {"cli", ""}
     assert {name.partition(".")[2] for name, _ in rows} == packages
     for name, listed in rows:
         assert set(re.findall(r"`(\w+)`", listed)) == set(importlib.import_module(name).__all__), name

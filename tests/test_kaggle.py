@@ -57,9 +57,7 @@ def server(tmp_path, monkeypatch):
     for name, value in {"KAGGLE_USERNAME": "someone", "KAGGLE_KEY": "key", "NO_PROXY": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("time.sleep", found.pauses.append)
-    found.pairs = lambda: data.inspect(params.load("smoke", {"data": "kaggle:owner/streets"}, tmp_path))[
-        "pairs"
-    ]
+    found.pairs = lambda: data.inspect(params.load("smoke", {"data": "kaggle:owner/streets"}, tmp_path))["pairs"]
     threading.Thread(target=found.serve_forever, args=(0.01,), daemon=True).start()
     yield found
     found.shutdown()
@@ -103,8 +101,7 @@ def test_a_half_unpacked_folder_is_not_used_and_costs_no_second_download(server,
 
 
 @pytest.mark.parametrize(
-    ("status", "message"),
-    [(401, "rejected your credentials"), (403, "Accept its terms"), (404, "Check the spelling")],
+    ("status", "message"), [(401, "rejected your credentials"), (403, "Accept its terms"), (404, "Check the spelling")]
 )
 def test_each_refusal_has_its_remedy(server, status, message):
     server.statuses = [status]

@@ -97,9 +97,7 @@ def test_two_orphaned_folders_do_not_become_a_pair(root):
 
 def test_a_frame_without_its_mask_does_not_take_an_instance_mask(root):
     write_pairs(root, "JPEGImages/{n}.png", "SegmentationClass/{n}.png")
-    write_pairs(
-        root, "JPEGImages/{n}.png", "SegmentationObject/{n}.png", make_mask=lambda n: stripes(n, (0, 7, 8))
-    )
+    write_pairs(root, "JPEGImages/{n}.png", "SegmentationObject/{n}.png", make_mask=lambda n: stripes(n, (0, 7, 8)))
     (root / "SegmentationClass" / "2.png").unlink()
     assert "JPEGImages/2.png" in assert_paired(root, 5).orphans
 
@@ -115,16 +113,11 @@ def test_two_equal_candidates_are_refused_until_one_is_named(root):
 def test_cityscapes(root):
     for number, split in enumerate(["train"] * 6 + ["val"] * 2 + ["test"] * 2):
         stem = f"{split}/city{split}/city{split}_0000{number:02d}_000019"
-        ids = stripes(
-            number, (1, 3, 3) if split == "test" else (7, 23, 1)
-        )  # its test masks hold no real labels
+        ids = stripes(number, (1, 3, 3) if split == "test" else (7, 23, 1))  # its test masks hold no real labels
         save(root / "leftImg8bit" / f"{stem}_leftImg8bit.png", photo(number))
         save(root / "gtFine" / f"{stem}_gtFine_labelIds.png", ids)
         save(root / "gtFine" / f"{stem}_gtFine_instanceIds.png", ids.astype(np.uint16) * 1000)
-        save(
-            root / "gtFine" / f"{stem}_gtFine_color.png",
-            stripes(number, ((128, 64, 128), (70, 130, 180), (0, 0, 0))),
-        )
+        save(root / "gtFine" / f"{stem}_gtFine_color.png", stripes(number, ((128, 64, 128), (70, 130, 180), (0, 0, 0))))
     info = data.prepare(settings_for(root)).info
     assert {found.name: found.value for found in info.classes if found.pixels} == {"road": 7, "sky": 23}
     assert info.samples == {"train": 15, "val": 6, "test": 3}
@@ -132,20 +125,13 @@ def test_cityscapes(root):
 
 
 @pytest.mark.parametrize(
-    ("image", "mask"),
-    [("{s}/{{n}}.png", "{s}annot/{{n}}.png"), ("images/{s}/{{n}}.png", "{s}/labels/{{n}}.png")],
+    ("image", "mask"), [("{s}/{{n}}.png", "{s}annot/{{n}}.png"), ("images/{s}/{{n}}.png", "{s}/labels/{{n}}.png")]
 )
 def test_given_splits_are_kept(root, image, mask):
     for split, numbers in {"train": range(4), "validation": [4, 5], "test": [6]}.items():
         write_pairs(root, image.format(s=split), mask.format(s=split), numbers)
-    assert [pair.given_split for pair in assert_paired(root, 7).pairs] == ["test"] + ["train"] * 4 + [
-        "val"
-    ] * 2
-    assert data.prepare(settings_for(root, crops_per_frame=1)).info.samples == {
-        "train": 4,
-        "val": 2,
-        "test": 1,
-    }
+    assert [pair.given_split for pair in assert_paired(root, 7).pairs] == ["test"] + ["train"] * 4 + ["val"] * 2
+    assert data.prepare(settings_for(root, crops_per_frame=1)).info.samples == {"train": 4, "val": 2, "test": 1}
 
 
 def test_voc_lists_give_the_splits(root):
@@ -161,9 +147,7 @@ def test_exported_crops_read_back_with_their_splits_and_their_leak(tmp_path):
 
     first = data.prepare(params.load("smoke", {"split": "crop", "export_crops": True}, tmp_path))
     folder = first.folder / "cropped_32x48"
-    assert (folder / "images" / "img_19_2.png").exists() and read(folder / "dataset_splits.json")[
-        "total_samples"
-    ] == 60
+    assert (folder / "images" / "img_19_2.png").exists() and read(folder / "dataset_splits.json")["total_samples"] == 60
     again = data.prepare(params.load("smoke", {"data": str(folder)}, tmp_path))
     assert again.info.samples == first.info.samples
     assert np.array_equal(again.class_pixels("test"), first.class_pixels("test"))

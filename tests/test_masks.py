@@ -30,11 +30,7 @@ def encode(labels, ids, encoding):
         picture.putpalette([level for index in range(256) for level in (index, 255 - index, 7)])
         return picture
     zeros = np.zeros_like(values)
-    channels = {
-        "grey as RGB": [values] * 3,
-        "red": [values, zeros, zeros],
-        "RGB": [values, zeros + 9, 255 - values],
-    }
+    channels = {"grey as RGB": [values] * 3, "red": [values, zeros, zeros], "RGB": [values, zeros + 9, 255 - values]}
     channels["RGBA"] = [*channels["RGB"], zeros + 255]
     if encoding in channels:
         return np.dstack(channels[encoding]).astype(np.uint8)
@@ -53,14 +49,11 @@ def test_every_encoding_round_trips(tmp_path_factory, ids, encoding, seed):
         for _ in range(3)
     ]
     settings = settings_for(
-        write_pairs(root, numbers=range(3), make_mask=lambda n: encode(truth[n], ids, encoding)),
-        classes="data",
+        write_pairs(root, numbers=range(3), make_mask=lambda n: encode(truth[n], ids, encoding)), classes="data"
     )
     store = data.build_store(data.find_pairs(data.locate(settings), settings), settings)
     for number, labels in enumerate(truth):
-        assert np.array_equal(store.frame(number)[1], labels) and np.array_equal(
-            store.frame(number)[0], photo(number)
-        )
+        assert np.array_equal(store.frame(number)[1], labels) and np.array_equal(store.frame(number)[0], photo(number))
 
 
 @pytest.mark.parametrize(
@@ -85,9 +78,7 @@ def test_two_valued_masks_take_their_names_from_a_table(root):
 )  # fmt: skip
 def test_carla_ids_are_named_and_the_guess_is_said(root, ids, expected, assumed):
     found = inspect(with_values(root, [(number, 0, 0) for number in ids]))
-    assert list(names(found).values()) == expected and any(
-        f"classes={assumed}" in note for note in found["notes"]
-    )
+    assert list(names(found).values()) == expected and any(f"classes={assumed}" in note for note in found["notes"])
 
 
 def test_a_guess_can_be_overridden(root):
@@ -101,11 +92,7 @@ def test_an_unknown_colour_is_ignored_counted_and_never_class_0(root):
     mask[:2, :5] = (1, 2, 3)
     save(root / "masks" / "2.png", mask)
     found = inspect(root)
-    assert found["ignored_pixels"] == 10 and found["classes"][0] == {
-        "name": "vehicle",
-        "value": "0,0,142",
-        "pixels": 0,
-    }
+    assert found["ignored_pixels"] == 10 and found["classes"][0] == {"name": "vehicle", "value": "0,0,142", "pixels": 0}
     assert any("(1,2,3)" in note and "masks/2.png" in note for note in found["notes"])
 
 
@@ -151,10 +138,7 @@ def through_jpeg(mask):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (
-            lambda root: save(root / "masks/3.png", stripes(3, size=(40, 57))),
-            "3.png is 56x40 but 3.png is 57x40",
-        ),
+        (lambda root: save(root / "masks/3.png", stripes(3, size=(40, 57))), "3.png is 56x40 but 3.png is 57x40"),
         (
             lambda root: (root / "images/3.png").write_bytes((root / "images/3.png").read_bytes()[:900]),
             "truncated.*images/3.png",
@@ -172,14 +156,10 @@ def through_jpeg(mask):
             "smeared.*masks/3.png",
         ),
         (lambda root: save(root / "masks/3.png", Image.new("1", (9000, 9000))), "64 megapixels.*masks/3.png"),
-        (
-            lambda root: [(root / f"images/{n}.png").unlink() for n in range(4)],
-            "Too few frames.*images/4.png",
-        ),
+        (lambda root: [(root / f"images/{n}.png").unlink() for n in range(4)], "Too few frames.*images/4.png"),
         (
             lambda root: (
-                (root / "label_colors.txt").write_text("1 2 3 a\n4 5 6 b\n")
-                and with_values(root, [ROAD, SKY, CAR])
+                (root / "label_colors.txt").write_text("1 2 3 a\n4 5 6 b\n") and with_values(root, [ROAD, SKY, CAR])
             ),
             "explains only 0%",
         ),
@@ -196,7 +176,10 @@ def test_bad_files_are_refused_by_name(root, spoil, message):
     "text",
     [
         "name,r,g,b\nRoad,128,64,128\nCafé wall,1,2,3\n",
-        "sep=;\r\nMy classes;;;\r\n;;;\r\nName;R;G;B\r\nRoad;128;64;128\r\n;;;\r\nCafé wall;1,0;2,0;3,0\r\nTotal: 2;;;\r\n",
+        (
+            "sep=;\r\nMy classes;;;\r\n;;;\r\nName;R;G;B\r\nRoad;128;64;128\r\n;;;\r\nCafé wall;1,0;2,0;3,0\r\nTotal:"
+            " 2;;;\r\n"
+        ),
         '"b"\t"g"\t"r"\t"class name"\n"128"\t"64"\t"128"\t"Road"\n"3"\t"2"\t"1"\t"Café wall"',
         "name, r, g, b\nRoad, 128.0, 64.0, 128.0\n\nCafé wall, 1, 2, 3\n",
         "128 64 128\tRoad\r1 2 3\t\tCafé wall\r",

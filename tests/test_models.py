@@ -33,8 +33,7 @@ def test_attention_and_grouped_convolutions_are_counted():
     small, medium, large = (describe("segformer", model, 5, 64, 64 * k) for k in (1, 2, 3))
     # All but attention grows in step with the pixels. It does 4 x queries x keys x width, twice a stage.
     quadratic = sum(
-        2 * 4 * (64 // stride) ** 2 * 4 * width
-        for stride, width in zip((4, 8, 16, 32), (8, 16, 40, 64), strict=True)
+        2 * 4 * (64 // stride) ** 2 * 4 * width for stride, width in zip((4, 8, 16, 32), (8, 16, 40, 64), strict=True)
     )
     assert large.forward_flops - 2 * medium.forward_flops + small.forward_flops == 2 * quadratic
     stem = 2 * 16 * 16 * 8 * 3 * 49  # the image needs no gradient
@@ -44,9 +43,7 @@ def test_attention_and_grouped_convolutions_are_counted():
 def test_a_seed_fixes_the_weights_and_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     one, same, other = (build_model("unet", 3, 2, seed).head.weight for seed in (1, 1, 2))
-    assert (
-        torch.equal(one, same) and not torch.equal(one, other) and torch.equal(before, torch.get_rng_state())
-    )
+    assert torch.equal(one, same) and not torch.equal(one, other) and torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(

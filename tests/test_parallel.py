@@ -45,11 +45,7 @@ def test_the_card_count_is_a_parameter_and_the_report_shows_scaling(tmp_path):
         *sets(cards="1,2", recipes="reference", epochs=1, workers=0),
     )
     record = read(tmp_path / "executed" / "smoke" / "results_cpu_x2_reference_seed1.json")
-    assert (record["run"]["cards"], record["history"][0]["samples"], record["timing"]["batch_size"]) == (
-        2,
-        42,
-        4,
-    )
+    assert (record["run"]["cards"], record["history"][0]["samples"], record["timing"]["batch_size"]) == (2, 42, 4)
     assert np.sum(record["test"]["confusion"]) == 9 * 32 * 48
     scaling = (tmp_path / "report" / "smoke" / "tables" / "scaling.csv").read_text().splitlines()
     assert len(scaling) == 3 and "Efficiency" in scaling[0]

@@ -49,8 +49,7 @@ def test_bad_settings_are_refused_with_the_cause(tmp_path, text, message):
 
 def test_command_line_pairs():
     found = params.load(
-        "smoke",
-        parse_pairs(["seeds=3,4", "recipes=[tuned]", "width=null", "tune.space.batch_size=[8]", "masks=[a]"]),
+        "smoke", parse_pairs(["seeds=3,4", "recipes=[tuned]", "width=null", "tune.space.batch_size=[8]", "masks=[a]"])
     )
     assert (found.seeds, found.recipes, found.width, found.masks) == ([3, 4], ["tuned"], None, "[a]")
     assert found.tune.space["batch_size"].choices == [8] and "learning_rate" in found.tune.space
@@ -73,12 +72,7 @@ def test_the_study_profile_is_the_published_protocol():
         [42],
     )
     full = params.load("full")
-    assert (full.name, len(full.seeds), full.recipes, full.data) == (
-        "full",
-        5,
-        ["reference", "tuned"],
-        study.data,
-    )
+    assert (full.name, len(full.seeds), full.recipes, full.data) == ("full", 5, ["reference", "tuned"], study.data)
 
 
 def test_the_cluster_example_loads():
@@ -87,28 +81,26 @@ def test_the_cluster_example_loads():
 
 @pytest.mark.parametrize(
     ("reported", "name"),
-    [("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB"), ("NVIDIA H100 80GB HBM3", "NVIDIA H100 SXM"), ("GAUDI2", "Intel Gaudi 2"),
-     ("NVIDIA RTX A1000", None), ("NVIDIA H100 PCIe", None), ("NVIDIA T400", None), ("NVIDIA H200 NVL", "NVIDIA H200 NVL")],
-)  # fmt: skip
+    [
+        ("NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB"),
+        ("NVIDIA H100 80GB HBM3", "NVIDIA H100 SXM"),
+        ("GAUDI2", "Intel Gaudi 2"),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA H100 PCIe", None),
+        ("NVIDIA T400", None),
+        ("NVIDIA H200 NVL", "NVIDIA H200 NVL"),
+    ],
+)
 def test_cards_are_matched_by_whole_words(reported, name):
     assert getattr(read_hardware().find(reported), "name", None) == name
 
 
 def test_the_parameter_page_lists_every_key_with_its_default():
-    rows = dict(
-        re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs" / "parameters.md").read_text(), re.MULTILINE)
-    )
-    sections = {
-        "": params.Params,
-        "sweep.": _sections.Sweep,
-        "tune.": _sections.Tune,
-        "cluster.": _sections.Cluster,
-    }
+    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs" / "parameters.md").read_text(), re.MULTILINE))
+    sections = {"": params.Params, "sweep.": _sections.Sweep, "tune.": _sections.Tune, "cluster.": _sections.Cluster}
     sections["environments.DEVICE."] = _sections.Environment
     defaults = {
-        prefix + key: field.default
-        for prefix, model in sections.items()
-        for key, field in model.model_fields.items()
+        prefix + key: field.default for prefix, model in sections.items() for key, field in model.model_fields.items()
     }
     assert set(rows) == set(defaults) - {"sweep", "tune"} | {"extends"}
     for key, default in defaults.items():

@@ -40,28 +40,14 @@ def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path):
     )
     for recipe in ("reference", "tuned"):
         record = read(folder / f"results_cpu_{recipe}_seed1.json")
-        assert {"format", "params", "environment", "data", "history", "timing", "memory", "test"} <= set(
-            record
-        )
+        assert {"format", "params", "environment", "data", "history", "timing", "memory", "test"} <= set(record)
         assert (folder / f"02_train_cpu_{recipe}_seed1.ipynb").exists()
         assert (folder / f"cpu_{recipe}_seed1.log").read_text().count(" epoch ") == 2
     assert set(read(folder / "tuning.json")["strategies"]) == {"grid", "random", "bayesian"}
-    assert {point["status"] for point in read(folder / "sweep_cpu.json")["points"]} == {
-        "ok",
-        "unsupported",
-        "skipped",
-    }
+    assert {point["status"] for point in read(folder / "sweep_cpu.json")["points"]} == {"ok", "unsupported", "skipped"}
     assert all(
         f'id="{name}"' in page
-        for name in (
-            "headline",
-            "workflow",
-            "curves",
-            "predictions",
-            "sweep-input",
-            "tuning",
-            "published-audit",
-        )
+        for name in ("headline", "workflow", "curves", "predictions", "sweep-input", "tuning", "published-audit")
     )
     assert str(tmp_path) not in page and (workdir / "report" / "report.pdf").read_bytes().startswith(b"%PDF")
 
@@ -81,19 +67,14 @@ def test_one_failed_run_does_not_stop_the_others_and_gaudi_runs_in_its_own_envir
     entry = {"setup": [f". '{tmp_path}/intel env/bin/activate'"], "variables": {"HABANA_VISIBLE_MODULES": 3}}
     environments = {"hpu": entry, "hpu-eager": entry | {"variables": {"STAND_IN_FULL": 1}}}
     profile.write_text(
-        json.dumps(
-            {"extends": "smoke", "recipes": "tuned", "epochs": 1, "workers": 1, "environments": environments}
-        )
+        json.dumps({"extends": "smoke", "recipes": "tuned", "epochs": 1, "workers": 1, "environments": environments})
     )
     command = ["report", "--profile", profile, "--devices", "hpu-eager,hpu-lazy", "--workdir", tmp_path]
     assert "lacks ipykernel" in segbench(*command, expect=2).stderr and not (tmp_path / "data").exists()
 
     (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{STAND_INS / 'gaudi'}\n")
     done = segbench(*command, expect=1)
-    assert (
-        "hpu-eager_tuned_seed1 failed" in done.stderr
-        and "02_train_hpu-eager_tuned_seed1.ipynb" in done.stderr
-    )
+    assert "hpu-eager_tuned_seed1 failed" in done.stderr and "02_train_hpu-eager_tuned_seed1.ipynb" in done.stderr
     record = read(tmp_path / "executed" / "two" / "results_hpu-lazy_tuned_seed1.json")
     assert record["environment"]["hardware"] == "GAUDI2" and record["energy"]["train_j"] > 0
     assert (
@@ -129,8 +110,7 @@ def test_study_and_full_leave_the_cpu_out_unless_it_is_named(monkeypatch):
     here = {"cuda": found, "cpu": found}
     monkeypatch.setattr(_devices, "look_for", lambda _, names: {name: here[name] for name in names or here})
     assert [
-        list(_devices.choose(params.load(*given)))
-        for given in (["quick"], ["full"], ["study", {"devices": "cpu"}])
+        list(_devices.choose(params.load(*given))) for given in (["quick"], ["full"], ["study", {"devices": "cpu"}])
     ] == [["cuda", "cpu"], ["cuda"], ["cpu"]]
     del here["cuda"]
     with pytest.raises(InputError, match="DEVICES=cpu"):
@@ -214,14 +194,7 @@ def test_make_passes_values_as_text(tmp_path):
     (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "python").chmod(0o755)
     nasty = "a b'$(touch x);\"`y`"
-    command = [
-        "make",
-        "-s",
-        "report",
-        f"PYTHON={tmp_path}/python",
-        f"DATA={nasty}",
-        "SET=seeds=[1,2] epochs=3",
-    ]
+    command = ["make", "-s", "report", f"PYTHON={tmp_path}/python", f"DATA={nasty}", "SET=seeds=[1,2] epochs=3"]
     lines = subprocess.run(
         command, cwd=ROOT, capture_output=True, text=True, check=True, env={"PATH": os.environ["PATH"]}
     ).stdout.splitlines()
@@ -236,5 +209,7 @@ def test_notebooks_are_committed_clean_with_one_parameters_cell():
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, segbench_lib.cli as cli; cli._parser(); print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
+    code = (
+        "import sys, segbench_lib.cli as cli; cli._parser(); print({'torch', 'numpy', 'pydantic'} & set(sys.modules))"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -25,10 +25,7 @@ def report(tmp_path_factory):
     for record in records:
         record["data"]["name"] = record["data"]["classes"][3]["name"] = NASTY
         record["data"]["classes"][4]["name"] = "W" * 200
-        readings = [
-            {"at_s": at, "power_w": 400 + at, "clock_mhz": 1900 - at, "throttled": at > 40}
-            for at in range(60)
-        ]
+        readings = [{"at_s": at, "power_w": 400 + at, "clock_mhz": 1900 - at, "throttled": at > 40} for at in range(60)]
         record["energy"] = {"source": "NVML", "train_j": 36_000, "readings": readings}
     folder = write_records(workdir, records) / "executed" / "quick"
     for name in ("sweep_cpu.json", "tuning.json"):
@@ -50,12 +47,9 @@ def test_the_page_is_small_whole_and_numbered(report):
         found = [caption for caption in captions if caption.startswith(kind)]
         assert found == [f"{kind} {number}. " for number in range(1, len(found) + 1)] and len(found) > 15
     assert (
-        all(page.select_one(link["href"]) for link in page.select("nav a"))
-        and len(page.select("#runs tbody tr")) == 40
+        all(page.select_one(link["href"]) for link in page.select("nav a")) and len(page.select("#runs tbody tr")) == 40
     )
-    assert (
-        NASTY in page.get_text() and "results_cut.json is damaged" in page.select_one(".caution").get_text()
-    )
+    assert NASTY in page.get_text() and "results_cut.json is damaged" in page.select_one(".caution").get_text()
     assert page.select("#energy tbody td")[1].get_text() == "10.0"
 
 
@@ -83,18 +77,11 @@ def test_tables_and_figures_are_saved_and_formulas_are_disarmed(report):
 def test_a_browser_finds_no_request_error_or_overflow(report):
     from playwright.sync_api import sync_playwright
 
-    if not (
-        chromium := shutil.which("chromium")
-        or shutil.which("chromium-browser")
-        or shutil.which("google-chrome")
-    ):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")
     with sync_playwright() as playwright:
         page, problems = playwright.chromium.launch(executable_path=chromium).new_page(), []
-        page.on(
-            "request",
-            lambda request: request.url.startswith(("data:", "file:")) or problems.append(request.url),
-        )
+        page.on("request", lambda request: request.url.startswith(("data:", "file:")) or problems.append(request.url))
         for event in ("pageerror", "dialog"):
             page.on(event, lambda found: problems.append(found))
         page.goto((report / "report.html").as_uri())
@@ -122,9 +109,6 @@ def test_a_browser_finds_no_request_error_or_overflow(report):
 def test_import_refuses_bad_files_by_name_and_takes_none(tmp_path, capsys, spoil, message):
     (tmp_path / "good.json").write_text(json.dumps(made_up_record()))
     (tmp_path / "bad.json").write_text(spoil(made_up_record()))
-    assert (
-        main(["import", str(tmp_path / "good.json"), str(tmp_path / "bad.json"), "--workdir", str(tmp_path)])
-        == 2
-    )
+    assert main(["import", str(tmp_path / "good.json"), str(tmp_path / "bad.json"), "--workdir", str(tmp_path)]) == 2
     said = capsys.readouterr().err
     assert "bad.json" in said and message in said and not (tmp_path / "executed").exists()

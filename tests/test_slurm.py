@@ -11,9 +11,7 @@ from helpers import read, segbench
 from segbench_lib import InputError, params
 from segbench_lib.pipeline._slurm import _resources
 
-needs_slurm = pytest.mark.skipif(
-    not os.environ.get("SEGBENCH_TEST_SLURM"), reason="SEGBENCH_TEST_SLURM is not set"
-)
+needs_slurm = pytest.mark.skipif(not os.environ.get("SEGBENCH_TEST_SLURM"), reason="SEGBENCH_TEST_SLURM is not set")
 
 
 def wait_for(condition, seconds=400):
@@ -32,9 +30,9 @@ def profile(tmp_path, **values):
 
 
 def queued(jobs):
-    return set(
-        subprocess.run(["squeue", "-h", "-o", "%i"], capture_output=True, text=True).stdout.split()
-    ) & set(jobs.values())
+    return set(subprocess.run(["squeue", "-h", "-o", "%i"], capture_output=True, text=True).stdout.split()) & set(
+        jobs.values()
+    )
 
 
 def test_each_device_asks_for_its_own_resources():
@@ -45,11 +43,7 @@ def test_each_device_asks_for_its_own_resources():
         _resources(settings, None, 1),
     )
     assert (gaudi["partition"], gaudi["gres"], gaudi["nodes"]) == ("gaudi", "gpu:hl225:1", 1)
-    assert (cuda["gres"], cuda["nodes"], cuda["account"]) == (
-        "gpu:a100:4",
-        2,
-        host["account"],
-    ) and "gres" not in host
+    assert (cuda["gres"], cuda["nodes"], cuda["account"]) == ("gpu:a100:4", 2, host["account"]) and "gres" not in host
     with pytest.raises(InputError, match="evenly"):
         _resources(settings, "cuda", 7)
 
@@ -64,9 +58,7 @@ def test_from_submission_to_report_through_a_requeue_and_a_failed_job(tmp_path):
     jobs = read(folder / "jobs.json")["jobs"]
     assert "still queued" in segbench("report", *where, expect=2).stderr
     wait_for(lambda: list(folder.glob("checkpoints/unet_*/epoch_2.pt")))
-    subprocess.run(
-        ["scancel", "--signal=USR2", jobs["unet_cpu_tuned_seed1"]], check=True
-    )  # the time limit's warning
+    subprocess.run(["scancel", "--signal=USR2", jobs["unet_cpu_tuned_seed1"]], check=True)  # the time limit's warning
     wait_for(lambda: not queued(jobs))
     record = read(folder / "results_unet_cpu_tuned_seed1.json")
     assert len(record["timing"]["resumed_at_epochs"]) == 1 and len(record["history"]) == 20
@@ -79,10 +71,7 @@ def test_from_submission_to_report_through_a_requeue_and_a_failed_job(tmp_path):
 @needs_slurm
 def test_cancel_and_a_refused_submission_leave_nothing_queued(tmp_path):
     where, jobs_file = profile(tmp_path), tmp_path / "executed" / "queued" / "jobs.json"
-    assert (
-        "Slurm refused"
-        in segbench("report", *where, "--set=cluster.devices.cpu.partition=absent", expect=2).stderr
-    )
+    assert "Slurm refused" in segbench("report", *where, "--set=cluster.devices.cpu.partition=absent", expect=2).stderr
     wait_for(lambda: not queued(read(jobs_file)["jobs"]), 90)
     segbench("tune", *where, "--set=tune.workers=2")
     assert list(read(jobs_file)["jobs"]) == ["prepare", "tune_worker0", "tune_worker1", "report"]

@@ -46,9 +46,7 @@ def test_points_take_turns_and_a_stopped_sweep_resumes(cpu, tmp_path, monkeypatc
 
 def test_a_point_that_kills_the_process_twice_is_passed_over(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        training.Sweep,
-        "_time_training",
-        lambda _, point: 1 / (point.batch_size - 4 + (point.series == "tuned")),
+        training.Sweep, "_time_training", lambda _, point: 1 / (point.batch_size - 4 + (point.series == "tuned"))
     )
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
@@ -66,17 +64,13 @@ def test_the_steps_lead_from_reference_to_tuned_one_change_at_a_time(cpu):
     assert (points["TF32"].status, points["compiled"].status) == ("unsupported", "skipped")
     last, tuned = points[points["compiled"].against].recipe, cpu.candidates(None)[0]
     assert last.but(label=tuned.label, static_shapes=True, feed="resident") == tuned
-    assert points["channels last"].recipe == points[points["channels last"].against].recipe.but(
-        channels_last=True
-    )
+    assert points["channels last"].recipe == points[points["channels last"].against].recipe.but(channels_last=True)
 
 
 def test_only_two_batch_sizes_are_compiled_by_default(cpu, monkeypatch):
     real = cpu.candidates
     monkeypatch.setattr(cpu, "candidates", lambda compiled: real(compiled is not False))
-    points = [
-        point for part in ("batch", "resolution", "models") for point in plan(part, cpu, params.load("study"))
-    ]
+    points = [point for part in ("batch", "resolution", "models") for point in plan(part, cpu, params.load("study"))]
     assert [point.batch_size for point in points if point.recipe.compiler] == [1, 32]
 
 
@@ -95,9 +89,7 @@ def test_the_answers_follow_from_the_points():
 
 
 def test_png_files_and_the_store_give_the_same_crops(generated):
-    for ours, theirs in zip(
-        PngCrops(generated).batch("train", [0, 7]), generated.batch("train", [0, 7]), strict=True
-    ):
+    for ours, theirs in zip(PngCrops(generated).batch("train", [0, 7]), generated.batch("train", [0, 7]), strict=True):
         assert np.array_equal(ours, theirs)
 
 

@@ -23,11 +23,7 @@ from segbench_lib.training._team import Team
 
 def start(cpu, dataset, workdir, recipe="reference", **overrides):
     return training.Run(
-        cpu,
-        dataset,
-        params.load("smoke", {"workers": 0, "latency_seconds": 0.01} | overrides, workdir),
-        recipe,
-        seed=1,
+        cpu, dataset, params.load("smoke", {"workers": 0, "latency_seconds": 0.01} | overrides, workdir), recipe, seed=1
     )
 
 
@@ -40,9 +36,7 @@ def finish(run):
 
 def interrupt(run, after, monkeypatch):
     real = run._loop.train
-    monkeypatch.setattr(
-        run._loop, "train", lambda epoch, **named: real(epoch, **named) if epoch < after else 1 / 0
-    )
+    monkeypatch.setattr(run._loop, "train", lambda epoch, **named: real(epoch, **named) if epoch < after else 1 / 0)
     with pytest.raises(ZeroDivisionError):
         run.fit()
 
@@ -63,9 +57,7 @@ def test_scores_match_scikit_learn(backend, classes):
         "f1": metrics.f1_score,
     }
     for name, score in theirs.items():
-        assert getattr(scores(0, confusion), name) == pytest.approx(
-            score(y, found, average="macro", zero_division=0)
-        )
+        assert getattr(scores(0, confusion), name) == pytest.approx(score(y, found, average="macro", zero_division=0))
         assert getattr(all_class_means(confusion), name) == pytest.approx(
             score(y, found, labels=range(classes), average="macro", zero_division=0)
         )
@@ -106,12 +98,8 @@ def test_the_record_adds_up_and_tests_the_best_checkpoint(cpu, generated, tmp_pa
     timing, best = result.timing, max(result.history, key=lambda epoch: epoch.val.mean_iou)
     assert [epoch.samples for epoch in result.history] == [40] * 3 and result.test.best_epoch == best.epoch
     assert sum(timing.parts_s.values()) == pytest.approx(timing.total_s)
-    assert timing.parts_s["steps"] + timing.parts_s["data_wait"] == pytest.approx(
-        120 / timing.train_samples_per_s
-    )
-    assert (
-        np.sum(result.test.confusion) == 9 * 32 * 48
-    )  # nine crops in batches of four: filler is not counted
+    assert timing.parts_s["steps"] + timing.parts_s["data_wait"] == pytest.approx(120 / timing.train_samples_per_s)
+    assert np.sum(result.test.confusion) == 9 * 32 * 48  # nine crops in batches of four: filler is not counted
     assert [(found.batch_size, found.with_transfer) for found in result.inference] == [
         (1, False),
         (1, True),
@@ -173,10 +161,7 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(cpu, generated, tmp_path, 
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [
-        ("diverging", "not finite in epoch 1.*Lower learning_rate"),
-        ("greedy", "out of memory at batch size 8"),
-    ],
+    [("diverging", "not finite in epoch 1.*Lower learning_rate"), ("greedy", "out of memory at batch size 8")],
 )
 def test_failures_name_their_cause_and_remedy(cpu, generated, tmp_path, model, message):
     with pytest.raises(RunError, match=message):
@@ -216,9 +201,7 @@ def test_the_schedules_by_hand():
         plateau.end_epoch(loss)
         rates.append(plateau.rate(0, 0, 1))
     assert rates == [1e-4] * 4 + [5e-5] * 2
-    cosine = Schedule(
-        params.load("smoke", {"learning_rate": 1, "epochs": 4, "schedule": "cosine", "warmup_epochs": 1})
-    )
+    cosine = Schedule(params.load("smoke", {"learning_rate": 1, "epochs": 4, "schedule": "cosine", "warmup_epochs": 1}))
     assert (cosine.rate(0, 0, 10), cosine.rate(2, 0, 10)) == (pytest.approx(0.1), pytest.approx(0.5))
 
 
@@ -272,9 +255,7 @@ def test_autotune_keeps_the_fastest_candidate_that_passes_parity(cpu, generated,
     assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=9.9, inference_ms=9.9)]) == a
     assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=8, inference_ms=9)]) == c
     monkeypatch.setattr(_recipes, "_SECONDS_EACH", 0)
-    monkeypatch.setattr(
-        "segbench_lib.training._engine.conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1)
-    )
+    monkeypatch.setattr("segbench_lib.training._engine.conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1))
     run = start(cpu, generated, tmp_path, "tuned", autotune="on")
     assert not run.recipe.fuse_relu and all(
         found.problem == "failed parity" for found in run._candidates if found.recipe.fuse_relu
@@ -308,8 +289,6 @@ def test_an_epoch_never_waits_for_the_device(cpu, generated, tmp_path, monkeypat
     monkeypatch.setattr(cpu, "synchronize", lambda: waits.append("synchronize"))
     for name in ("item", "cpu", "__bool__"):
         real = getattr(torch.Tensor, name)
-        monkeypatch.setattr(
-            torch.Tensor, name, lambda tensor, real=real, name=name: waits.append(name) or real(tensor)
-        )
+        monkeypatch.setattr(torch.Tensor, name, lambda tensor, real=real, name=name: waits.append(name) or real(tensor))
     run._loop.train(0)
     assert waits == ["item", "cpu"]  # the tally, once, at the end

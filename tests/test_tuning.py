@@ -17,7 +17,7 @@ from segbench_lib.tuning._ledger import Ledger
 from segbench_lib.tuning._trials import Bench
 
 sys.path.append(str(ROOT / "benchmarks"))
-import evaluator  # noqa: E402
+import evaluator
 
 
 class Made:
@@ -31,12 +31,7 @@ class Made:
     def __call__(self, settings, seed):
         if settings["learning_rate"] > 0.025:
             raise TrialFailed("diverged", 7.0)
-        needed = (
-            2
-            + 4 * math.log10(settings["learning_rate"] / 0.01) ** 2
-            + 8 / settings["batch_size"]
-            + seed % 7 / 100
-        )
+        needed = 2 + 4 * math.log10(settings["learning_rate"] / 0.01) ** 2 + 8 / settings["batch_size"] + seed % 7 / 100
         if self.log:
             with self.log.open("a") as file:
                 file.write(f"{settings} {seed}\n")
@@ -56,14 +51,7 @@ def search(data, workdir, log=None, dies=False, **overrides):
 
 def trial(cost, **settings):
     return Trial(
-        settings=settings,
-        seed=0,
-        purpose="search",
-        state="reached",
-        cost=cost,
-        epochs=cost,
-        best_miou=1,
-        device_s=1,
+        settings=settings, seed=0, purpose="search", state="reached", cost=cost, epochs=cost, best_miou=1, device_s=1
     )
 
 
@@ -72,12 +60,7 @@ def test_costs_by_hand():
         return (Evaluation(e, e, settings["pace"] * e, 3 + e) for e in range(1, settings["epochs"] + 1))
 
     bench = Bench(train, Ledger(None), Tune(), max_epochs=4, target=0.5)
-    plans = [
-        ({"pace": 0.2}, math.inf),
-        ({"pace": 0.1}, math.inf),
-        ({"pace": 0.11}, math.inf),
-        ({"pace": 0.1}, 4),
-    ]
+    plans = [({"pace": 0.2}, math.inf), ({"pace": 0.1}, math.inf), ({"pace": 0.11}, math.inf), ({"pace": 0.1}, 4)]
     hit, far, near, pruned = bench.run("a", 4, "search", lambda number, _: plans[number])
     assert (hit.state, hit.cost, hit.device_s) == ("reached", pytest.approx(2.5), 6)
     assert far.state == near.state == "missed" and 4 < near.cost < far.cost
@@ -90,11 +73,7 @@ def test_a_study_charges_everything_and_writes_a_trainable_winner(generated, tmp
     assert Counter(found.state for found in grid.trials) == {"reached": 3, "missed": 3, "failed": 3}
     for strategy in record.strategies.values():
         assert strategy.device_hours == pytest.approx(sum(found.device_s for found in strategy.trials) / 3600)
-    assert (
-        len(bayesian.trials) <= 26
-        and bayesian.rounds[0].accepted
-        and "Stopped" in bayesian.rounds[-1].outcome
-    )
+    assert len(bayesian.trials) <= 26 and bayesian.rounds[0].accepted and "Stopped" in bayesian.rounds[-1].outcome
     used = {found.seed for strategy in record.strategies.values() for found in strategy.trials}
     assert [t.seed for t in grid.judged] == [t.seed for t in record.default_judged] and not used & {
         t.seed for t in grid.judged
@@ -112,8 +91,7 @@ def test_workers_share_a_study_and_a_killed_one_loses_only_its_trial(generated, 
     log, context = tmp_path / "calls.txt", multiprocessing.get_context("spawn")
     for group in ([True], [False, False]):
         workers = [
-            context.Process(target=search, args=(generated.info, tmp_path, log, dies), kwargs=alone)
-            for dies in group
+            context.Process(target=search, args=(generated.info, tmp_path, log, dies), kwargs=alone) for dies in group
         ]
         for worker in workers:
             worker.start()
@@ -187,24 +165,16 @@ def test_the_evaluator_resists_noise_and_finds_a_planted_gain():
             for name, span in space.items()
         }
 
-    assert (
-        evaluator.simulate(0, 200, propose=propose) <= 0.1
-        and evaluator.simulate(0.3, 200, propose=propose) >= 0.8
-    )
+    assert evaluator.simulate(0, 200, propose=propose) <= 0.1 and evaluator.simulate(0.3, 200, propose=propose) >= 0.8
     assert evaluator.simulate(0, 200, "plain", propose) > 0.5
 
 
 def test_sensitivity_finds_what_was_planted():
     space = {name: Range(low=0, high=1) for name in ("momentum", "warmup_epochs", "weight_decay")}
     points = [_space.draw(space, seed) for seed in range(60)]
-    first, second, _ = _sensitivity.importances(
-        space, [trial(1 + 5 * point["momentum"], **point) for point in points]
-    )
+    first, second, _ = _sensitivity.importances(space, [trial(1 + 5 * point["momentum"], **point) for point in points])
     assert first.setting == "momentum" and first.low > second.high
-    crossed = [
-        trial(math.exp((point["momentum"] - 0.5) * (point["weight_decay"] - 0.5)), **point)
-        for point in points
-    ]
+    crossed = [trial(math.exp((point["momentum"] - 0.5) * (point["weight_decay"] - 0.5)), **point) for point in points]
     top, other, _ = _sensitivity.interactions(space, crossed)
     assert top.settings == ("momentum", "weight_decay") and top.share > 0.8 > 0.1 > other.share
     assert _sensitivity.importances(space, [trial(1, **point) for point in points]) == []

@@ -64,9 +64,7 @@ class Facts:
 
 
 def run_checks(facts: Facts) -> list[Flag]:
-    return [
-        Flag(name, taints, finding) for name, (_, check) in CHECKS.items() for taints, finding in check(facts)
-    ]
+    return [Flag(name, taints, finding) for name, (_, check) in CHECKS.items() for taints, finding in check(facts)]
 
 
 def tainting(flags: list[Flag], figure: Figure) -> tuple[str, ...]:
@@ -145,27 +143,16 @@ def _host_bound(facts: Facts) -> Findings:
 
 def _leakage(facts: Facts) -> Findings:
     if facts.crops_sharing_frame > 0 or (facts.leaked_pixels or 0) > LEAKED_PIXELS:
-        pixels = (
-            f", and {facts.leaked_pixels:.0%} of test pixels were trained on" if facts.leaked_pixels else ""
-        )
-        yield (
-            (Figure.QUALITY,),
-            f"{facts.crops_sharing_frame:.0%} of test crops come from a training frame{pixels}.",
-        )
+        pixels = f", and {facts.leaked_pixels:.0%} of test pixels were trained on" if facts.leaked_pixels else ""
+        yield ((Figure.QUALITY,), f"{facts.crops_sharing_frame:.0%} of test crops come from a training frame{pixels}.")
     elif facts.near_duplicates > NEAR_DUPLICATES:
-        yield (
-            (Figure.QUALITY,),
-            f"{facts.near_duplicates:.0%} of test frames have a near-duplicate in training.",
-        )
+        yield ((Figure.QUALITY,), f"{facts.near_duplicates:.0%} of test frames have a near-duplicate in training.")
 
 
 def _memory(facts: Facts) -> Findings:
     if facts.peak_bytes is not None and facts.peak_bytes < facts.least_bytes:
         peak, least = (number(size / 2**30) for size in (facts.peak_bytes, facts.least_bytes))
-        yield (
-            (Figure.MEMORY,),
-            f"The peak is given as {peak} GiB, but one step must hold at least {least} GiB.",
-        )
+        yield ((Figure.MEMORY,), f"The peak is given as {peak} GiB, but one step must hold at least {least} GiB.")
     elif facts.peak_is_sampled:
         yield (Figure.MEMORY,), "The peak was read between steps, during testing."
 
@@ -175,9 +162,7 @@ def _parity(facts: Facts) -> Findings:
         yield (), "Parity was not measured."
     elif not parity.passed:
         errors = (parity.output_error, parity.gradient_error, parity.inference_error)
-        outputs, gradients, inference = (
-            "not finite" if error is None else f"{error:.2g}" for error in errors
-        )
+        outputs, gradients, inference = ("not finite" if error is None else f"{error:.2g}" for error in errors)
         yield (
             tuple(Figure),
             (

@@ -1,4 +1,4 @@
-"""Memory, energy and money."""
+"""What a run costs, in energy and in money."""
 
 import itertools
 
@@ -9,69 +9,7 @@ from segbench_lib.analysis import _plots
 from segbench_lib.analysis._checks import Figure
 from segbench_lib.analysis._evidence import Evidence, Run, Series
 from segbench_lib.analysis._html import Entry, Html, cell, heading, join, listing, paragraph, table
-from segbench_lib.analysis._measures import Measure, gib
-
-_KINDS = {
-    "process": "On a CPU the figures are the whole process's resident memory, libraries included.",
-    "pool": "A Gaudi reserves one pool at start-up, so its reserved figure is a constant, and free memory is the pool less the allocated peak.",
-}
-_PHASES = {
-    "warm_up": "Warm-up",
-    "train": "Training",
-    "validation": "Validation",
-    "test": "Test",
-    "inference": "Inference",
-}
-
-
-def memory(evidence: Evidence) -> Html:
-    """Memory in training, and the peak of each phase."""
-    if not evidence.experiments:
-        return Html()
-
-    def size(title: str, name: str) -> Measure:
-        return Measure(title, Figure.MEMORY, lambda run: gib(getattr(run.result.memory, name)))
-
-    def phase(title: str, name: str) -> Measure:
-        return Measure(
-            title,
-            Figure.MEMORY,
-            lambda run: gib(getattr(run.result.memory.phases.get(name), "peak_allocated_bytes", None)),
-        )
-
-    sizes = [
-        Measure("Model", Figure.MEMORY, lambda run: gib(run.result.model.size_bytes)),
-        size("Capacity", "capacity_bytes"),
-        size("Peak reserved", "peak_reserved_bytes"),
-        size("Free at peak", "headroom_bytes"),
-        size("Peak allocated", "peak_allocated_bytes"),
-        size("Average allocated", "average_allocated_bytes"),
-        size("Resident data", "resident_data_bytes"),
-    ]
-    remarks = [
-        text
-        for kind, text in _KINDS.items()
-        if any(series.first.memory.kind == kind for series in evidence.series)
-    ]
-    return join(
-        heading("Memory"),
-        paragraph(
-            "Peaks are true high-water marks, reset at the start of each phase; averages are sampled inside steps too.",
-            *remarks,
-        ),
-        m.measure_table(
-            "memory",
-            "Memory of one card during training, in GiB. Allocated figures include resident data.",
-            evidence.series,
-            sizes,
-        ),
-        m.measure_table(
-            "memory-phases",
-            "Peak allocated memory in each phase, in GiB.",
-            evidence.series,
-            [phase(title, name) for name, title in _PHASES.items()],
-        ),
-    )
+from segbench_lib.analysis._measures import Measure
 
 
 @_plots.styled
@@ -104,9 +42,7 @@ def _energy(evidence: Evidence) -> Html:
 
     def summary(title: str, name: str, scale: float = 1) -> Measure:
         return Measure(
-            title,
-            Figure.ENERGY,
-            lambda run: scale * float(np.mean(found)) if (found := _reading(name, run)) else None,
+            title, Figure.ENERGY, lambda run: scale * float(np.mean(found)) if (found := _reading(name, run)) else None
         )
 
     measures = [
@@ -121,27 +57,23 @@ def _energy(evidence: Evidence) -> Html:
         summary("Throttled (% of readings)", "throttled", 100),
     ]
     figure, axes = _plots.canvas(2.5, columns=2)
-    for axis, (name, title) in zip(
-        axes, (("power_w", "Power (W)"), ("clock_mhz", "Clock (MHz)")), strict=True
-    ):
+    for axis, (name, title) in zip(axes, (("power_w", "Power (W)"), ("clock_mhz", "Clock (MHz)")), strict=True):
         for series in metered:
             energy = next(run.result.energy for run in series.runs if run.result.energy)
             times, values = (
                 [r.at_s for r in energy.readings],
                 np.array([getattr(r, name) for r in energy.readings], float),
             )
-            axis.plot(
-                times, values, color=series.colour, linestyle=m.look(series).get_linestyle(), linewidth=1
-            )
+            axis.plot(times, values, color=series.colour, linestyle=m.look(series).get_linestyle(), linewidth=1)
         axis.set(xlabel="Time in training (s)", ylabel=title, ylim=(0, None))
     _plots.legend(
         figure,
-        [
-            _plots.key(series.label, series.colour, line=str(m.look(series).get_linestyle()))
-            for series in metered
-        ],
+        [_plots.key(series.label, series.colour, line=str(m.look(series).get_linestyle())) for series in metered],
     )
-    caption = "Energy of training and validation, card only: the host, its memory and cooling are left out. Energy sums all cards; power and clock are the first card's."
+    caption = (
+        "Energy of training and validation, card only: the host, its memory and cooling are left out. Energy sums all"
+        " cards; power and clock are the first card's."
+    )
     return join(
         m.measure_table("energy", caption, metered, measures),
         _plots.finish(
@@ -157,9 +89,7 @@ def _price(series: Series) -> float | None:
 
 def _cost(evidence: Evidence) -> Html:
     rows: list[list[Entry]] = []
-    per_million = Measure(
-        "", Figure.INFERENCE, lambda run: (rate := m.INFERENCE.read(run)) and 1e6 / rate / 3600
-    )
+    per_million = Measure("", Figure.INFERENCE, lambda run: (rate := m.INFERENCE.read(run)) and 1e6 / rate / 3600)
     for series in evidence.series:
         if series.card and (price := _price(series)):
             source = ", ".join(filter(None, [series.card.price_date, series.card.price_source]))
@@ -172,28 +102,24 @@ def _cost(evidence: Evidence) -> Html:
                     source,
                 ]
             )
-    unpriced = dict.fromkeys(
-        series.first.environment.hardware for series in evidence.series if not _price(series)
-    )
-    columns = [
-        "Run",
-        "USD a card-hour",
-        "To the target (USD)",
-        "A million inferences (USD)",
-        "Price date and source",
-    ]
+    unpriced = dict.fromkeys(series.first.environment.hardware for series in evidence.series if not _price(series))
+    columns = ["Run", "USD a card-hour", "To the target (USD)", "A million inferences (USD)", "Price date and source"]
     return join(
         table(
             "cost",
-            "Cost at the prices of the hardware table, which are inputs, not measurements. Every card's hours are charged.",
+            "Cost at the prices of the hardware table, which are inputs, not measurements. Every card's hours are"
+            " charged.",
             columns,
             rows,
         ),
-        paragraph(
-            f"The hardware table has no price for {listing(unpriced)}, so no cost is given. Add one to params/hardware.yaml."
-        )
-        if unpriced
-        else None,
+        (
+            paragraph(
+                f"The hardware table has no price for {listing(unpriced)}, so no cost is given. Add one to"
+                " params/hardware.yaml."
+            )
+            if unpriced
+            else None
+        ),
     )
 
 
@@ -212,9 +138,7 @@ def _break_even(evidence: Evidence) -> Html:
                     for part in m.ratio_cell(*measure.lead(one, other), price or 1)
                 ]
                 rows.append([one.label, other.device, unit, *cells])
-    caption = (
-        "Break-even hourly price: below it, the first device does the same work for less than the second."
-    )
+    caption = "Break-even hourly price: below it, the first device does the same work for less than the second."
     if any(experiment.is_small for experiment in evidence.experiments):
         caption += " A small profile does not keep a card busy, so these say little about real work."
     return table(

@@ -142,12 +142,8 @@ def load(
     executed = project_folder() / Path(workdir or ".").expanduser() / "executed"
     if results is None:
         files = [file for folder in executed.glob("*") for file in _folder.record_files(folder)]
-        results = (
-            max(files, key=lambda file: file.stat().st_mtime).relative_to(executed).parts[0]
-            if files
-            else "quick"
-        )
-    evidence, runs = Evidence(results, read_hardware(hardware_table)), []
+        results = max(files, key=lambda file: file.stat().st_mtime).relative_to(executed).parts[0] if files else "quick"
+    evidence, runs = Evidence(results, read_hardware(hardware_table)), list[Run]()
     for path in _folder.record_files(executed / results):
         kind = path.stem.partition("_")[0]
         try:
@@ -183,9 +179,7 @@ def _group(evidence: Evidence, runs: list[Run], target_miou: float | None) -> No
     for run in sorted(
         runs, key=lambda run: (labels[run], run.result.run.cards, run.result.run.recipe, run.result.run.seed)
     ):
-        grouped[repr(settings_of(run.result))][
-            labels[run], run.result.run.cards, run.result.run.recipe
-        ].append(run)
+        grouped[repr(settings_of(run.result))][labels[run], run.result.run.cards, run.result.run.recipe].append(run)
     # This folder's own runs come before imported ones, and large experiments before small.
     ordered = sorted(
         grouped.values(),
@@ -214,12 +208,7 @@ def _device_labels(runs: list[Run]) -> dict[Run, str]:
     for run in runs:
         made_on = run.result.environment
         host = f"{made_on.host_cores} cores" if made_on.kind == "cpu" else ""
-        setups[run] = (
-            run.result.run.device,
-            made_on.hardware,
-            host,
-            f"torch {made_on.versions.get('torch')}",
-        )
+        setups[run] = (run.result.run.device, made_on.hardware, host, f"torch {made_on.versions.get('torch')}")
     labels = {}
     for run, setup in setups.items():
         twins = {other for other in setups.values() if other[0] == setup[0]}
@@ -253,9 +242,7 @@ def _facts(run: Run, card: Card | None, seeds: int) -> Facts:
         stated_rate=timing.train_samples_per_s / cards,
         step_rate=1e3 * batch / timing.step_ms.median,
         window_rate=1e3 * batch / timing.window_step_ms,
-        inference_rate=max(
-            [timing.test_samples_per_s / cards, *(found.samples_per_s for found in result.inference)]
-        ),
+        inference_rate=max([timing.test_samples_per_s / cards, *(found.samples_per_s for found in result.inference)]),
         seeds=seeds,
         train_flops=result.model.train_flops,
         forward_flops=result.model.forward_flops,

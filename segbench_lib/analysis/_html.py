@@ -17,9 +17,7 @@ class Html:
     markup: str = ""
 
     def _repr_html_(self) -> str:
-        return (
-            f'<div class="mathjax_ignore tex2jax_ignore">{self.markup}</div>'  # a $ in a name is no formula
-        )
+        return f'<div class="mathjax_ignore tex2jax_ignore">{self.markup}</div>'  # a $ in a name is no formula
 
     def __repr__(self) -> str:
         return "<part of the report>"
@@ -40,13 +38,7 @@ Entry = Cell | str | int | float | None
 def cell(value: float | None, flags: Iterable[str] = (), decimals: int | None = None) -> Cell:
     if value is None:
         return Cell(None, NOT_MEASURED)
-    text = (
-        f"{value:,}"
-        if isinstance(value, int)
-        else number(value)
-        if decimals is None
-        else f"{value:,.{decimals}f}"
-    )
+    text = f"{value:,}" if isinstance(value, int) else number(value) if decimals is None else f"{value:,.{decimals}f}"
     return Cell(value, text, tuple(flags))
 
 
@@ -74,10 +66,7 @@ def paragraph(*sentences: str | None) -> Html:
 
 def bullets(items: Iterable[str | tuple[str, str]], style: str = "plain") -> Html:
     """A list. An item that is a pair has its first part in bold."""
-    lines = [
-        _text(item) if isinstance(item, str) else f"<b>{_text(item[0])}</b> {_text(item[1])}"
-        for item in items
-    ]
+    lines = [_text(item) if isinstance(item, str) else f"<b>{_text(item[0])}</b> {_text(item[1])}" for item in items]
     return Html(f'<ul class="{style}">{"".join(f"<li>{line}</li>" for line in lines)}</ul>' if lines else "")
 
 
@@ -88,9 +77,7 @@ def table(
     if not cells:
         return Html()
     numeric = [any(isinstance(row[at], Cell) for row in cells) for at in range(len(columns))]
-    if flags := sorted(
-        {flag for row in cells for entry in row if isinstance(entry, Cell) for flag in entry.flags}
-    ):
+    if flags := sorted({flag for row in cells for entry in row if isinstance(entry, Cell) for flag in entry.flags}):
         caption += f" {MARK} Not to be relied on: {'; '.join(flags)}."
     head = "".join(
         f'<th scope="col"{" class=n" * is_number}>{_text(column)}</th>'

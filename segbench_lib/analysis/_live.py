@@ -22,9 +22,7 @@ def show(*parts: BaseModel | None) -> Html:
             **({"passed": part.passed} if hasattr(part, "passed") else {}),
         }.items():
             if not isinstance(value, list | dict):
-                rows.setdefault(name, []).append(
-                    ("yes" if value else "no") if isinstance(value, bool) else value
-                )
+                rows.setdefault(name, []).append(("yes" if value else "no") if isinstance(value, bool) else value)
     width = max(map(len, rows.values()))
     return table(
         "fields",
@@ -37,9 +35,7 @@ def show(*parts: BaseModel | None) -> Html:
 @_plots.styled
 def show_curves(history: Sequence[Epoch]) -> Html:
     """The four learning curves of one run."""
-    return _plots.curves(
-        "curves", "Learning curves.", [("this run", _plots.COLOURS[0], curve_values([history]))]
-    )
+    return _plots.curves("curves", "Learning curves.", [("this run", _plots.COLOURS[0], curve_values([history]))])
 
 
 @_plots.styled

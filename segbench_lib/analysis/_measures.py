@@ -10,7 +10,7 @@ from segbench_lib._units import number
 from segbench_lib.analysis import _plots
 from segbench_lib.analysis._checks import Figure, tainting
 from segbench_lib.analysis._evidence import Experiment, Run, Series
-from segbench_lib.analysis._html import Cell, Html, cell, listing, table
+from segbench_lib.analysis._html import Cell, Entry, Html, cell, listing, table
 from segbench_lib.analysis._statistics import Ratio, centre, ratio
 from segbench_lib.records._result import Latency
 
@@ -88,9 +88,7 @@ def score(title: str, name: str, all_classes: bool = False) -> Measure:
 def _working_peak(run: Run) -> float | None:
     memory = run.result.memory
     return (
-        None
-        if memory.peak_allocated_bytes is None
-        else gib(memory.peak_allocated_bytes - memory.resident_data_bytes)
+        None if memory.peak_allocated_bytes is None else gib(memory.peak_allocated_bytes - memory.resident_data_bytes)
     )
 
 
@@ -138,9 +136,7 @@ def rank(
             return None, f"on {measure.subject}, {few} cannot tell"
         return None, f"there is no verdict on {measure.subject} without {aside}"
     aside = f", leaving out {aside}" if flagged else ""
-    best, *rest = sorted(
-        sound, key=lambda series: centre(measure.clean(series)), reverse=not measure.lower_is_better
-    )
+    best, *rest = sorted(sound, key=lambda series: centre(measure.clean(series)), reverse=not measure.lower_is_better)
     if math.isinf(centre(measure.clean(best))):
         return None, f"none reached the target in enough seeds{aside}"
     leads = [(other, lead) for other in rest if (lead := measure.lead(best, other)[0])]
@@ -151,13 +147,13 @@ def rank(
         if lead.low is None:
             return (
                 None,
-                f"on {measure.subject}, one seed cannot tell ({name(best)} leads {name(other)} by {number(lead.value)}×){aside}",
+                (
+                    f"on {measure.subject}, one seed cannot tell ({name(best)} leads {name(other)} by"
+                    f" {number(lead.value)}×){aside}"
+                ),
             )
         if lead.low <= 1 or lead.value < LEAST_DIFFERENCE:
-            return (
-                None,
-                f"{measure.subject} is too close to call: {name(best)} leads {name(other)} by {lead}{aside}",
-            )
+            return (None, f"{measure.subject} is too close to call: {name(best)} leads {name(other)} by {lead}{aside}")
     return best, f"{name(best)} {measure.wins.format(ratio=leads[0][1], other=name(leads[0][0]))}{aside}"
 
 
@@ -167,9 +163,7 @@ def pairs(experiment: Experiment) -> list[tuple[Series, Series]]:
     for contest in experiment.contests().values():
         base = next((series for series in contest if series.first.environment.kind != "cpu"), contest[0])
         found += [(series, base) for series in contest if series is not base]
-    references = {
-        (series.device, series.cards): series for series in experiment.series if series.recipe == "reference"
-    }
+    references = {(series.device, series.cards): series for series in experiment.series if series.recipe == "reference"}
     tuned = [series for series in experiment.series if series.recipe == "tuned"]
     return found + [
         (series, references[key]) for series in tuned if (key := (series.device, series.cards)) in references
@@ -185,18 +179,12 @@ def ratio_cell(lead: Ratio | None, flags: tuple[str, ...] = (), scale: float = 1
 
 
 def ratio_table(name: str, experiments: Sequence[Experiment], measures: Sequence[Measure]) -> Html:
-    rows = [
-        [
-            one.label,
-            other.label,
-            *(part for measure in measures for part in ratio_cell(*measure.lead(one, other))),
-        ]
+    rows: list[list[Entry]] = [
+        [one.label, other.label, *(part for measure in measures for part in ratio_cell(*measure.lead(one, other)))]
         for experiment in experiments
         for one, other in pairs(experiment)
     ]
-    columns = [
-        title for measure in measures for title in (f"{measure.subject.capitalize()} (×)", "95% interval")
-    ]
+    columns = [title for measure in measures for title in (f"{measure.subject.capitalize()} (×)", "95% interval")]
     caption = "Ratios, with intervals over seeds. Above 1, the first is better. One seed gives no interval."
     return table(name, caption, ["This", "Against", *columns], rows)
 
@@ -204,7 +192,7 @@ def ratio_table(name: str, experiments: Sequence[Experiment], measures: Sequence
 def measure_table(
     name: str, caption: str, series: Sequence[Series], measures: Sequence[Measure], style: str = "plain"
 ) -> Html:
-    rows = [[one.label, *(measure.of(one) for measure in measures)] for one in series]
+    rows: list[list[Entry]] = [[one.label, *(measure.of(one) for measure in measures)] for one in series]
     return table(name, caption, ["Run", *(measure.title for measure in measures)], rows, style)
 
 
@@ -212,9 +200,7 @@ def look(series: Series, line: bool = True) -> Line2D:
     """The colour is the device's; `reference` is hollow and dashed."""
     plain = series.recipe == "reference"
     marker = _plots.MARKERS[int(math.log2(series.cards)) % len(_plots.MARKERS)]
-    return _plots.key(
-        series.label, series.colour, marker, ("--" if plain else "-") if line else "", hollow=plain
-    )
+    return _plots.key(series.label, series.colour, marker, ("--" if plain else "-") if line else "", hollow=plain)
 
 
 def seed_dots(name: str, experiment: Experiment, measures: Sequence[Measure]) -> Html:
@@ -251,6 +237,7 @@ def seed_dots(name: str, experiment: Experiment, measures: Sequence[Measure]) ->
     _plots.name_rows(axes[0], [series.label for series in experiment.series])
     return _plots.finish(
         name,
-        f"{experiment.prefix}Every seed. The bar is the figure in the tables; a cross is a seed that a check has tainted.",
+        f"{experiment.prefix}Every seed. The bar is the figure in the tables; a cross is a seed that a check has"
+        " tainted.",
         figure,
     )

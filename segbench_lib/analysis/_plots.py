@@ -5,7 +5,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import matplotlib
 import numpy as np
@@ -17,22 +17,11 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from segbench_lib.analysis._html import Html, picture, printable
 
 # Okabe and Ito's colours, then Tol's, which stay apart for colour-blind readers.
-COLOURS = [
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-    "#332288",
-    "#882255",
-    "#999933",
-    "#555555",
-]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#882255", "#999933", "#555555"]
 MARKERS = "os^Dv<>"
 GREY = "#57606a"
 WIDTH_IN = 7.4
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
     "axes.spines.top": False,
@@ -62,9 +51,7 @@ def styled(draw: Callable[P, Html]) -> Callable[P, Html]:
     return wrapper
 
 
-def canvas(
-    height_in: float, rows: int = 1, columns: int = 1, share_y: bool = False
-) -> tuple[Figure, list[Axes]]:
+def canvas(height_in: float, rows: int = 1, columns: int = 1, share_y: bool = False) -> tuple[Figure, list[Axes]]:
     figure = Figure((WIDTH_IN, height_in), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, sharey=share_y).flat)
 
@@ -80,11 +67,9 @@ def short(text: str, most: int = 38) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-(most // 2 - 1) :]}"
 
 
-def key(label: str, colour: str, marker: str = "", line: str = "-", hollow: bool = False) -> Line2D:
+def key(label: str, colour: str, marker: str = "", line: Any = "-", hollow: bool = False) -> Line2D:
     face = "white" if hollow else colour
-    return Line2D(
-        [], [], label=short(label), color=colour, marker=marker, linestyle=line, markerfacecolor=face
-    )
+    return Line2D([], [], label=short(label), color=colour, marker=marker, linestyle=line, markerfacecolor=face)
 
 
 def legend(figure: Figure, keys: Sequence[Line2D]) -> None:
@@ -128,9 +113,7 @@ def curves(name: str, caption: str, lines: Sequence[Curves]) -> Html:
                 epochs = np.arange(1, table.shape[1] + 1)
                 axis.plot(epochs, table.mean(0), line, color=colour, marker="." if len(epochs) < 3 else "")
                 if len(table) > 1 and split == "val":
-                    axis.fill_between(
-                        epochs, table.min(0), table.max(0), color=colour, alpha=0.13, linewidth=0
-                    )
+                    axis.fill_between(epochs, table.min(0), table.max(0), color=colour, alpha=0.13, linewidth=0)
         axis.set(ylabel=title, xlabel="Epoch")
         axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     styles = [key("training", GREY), key("validation", GREY, line="--")]
@@ -138,19 +121,12 @@ def curves(name: str, caption: str, lines: Sequence[Curves]) -> Html:
     return finish(name, caption, figure)
 
 
-def class_dots(
-    name: str, caption: str, classes: Sequence[str], dots: Sequence[tuple[Line2D, Sequence[float]]]
-) -> Html:
+def class_dots(name: str, caption: str, classes: Sequence[str], dots: Sequence[tuple[Line2D, Sequence[float]]]) -> Html:
     figure, (axis,) = canvas(min(8.5, 0.9 + 0.19 * len(classes)))
     for at, (look, values) in enumerate(dots):
         rows = np.arange(len(classes)) + 0.5 * ((at + 0.5) / len(dots) - 0.5)
         axis.plot(
-            values,
-            rows,
-            linestyle="",
-            color=look.get_color(),
-            marker=look.get_marker(),
-            mfc=look.get_markerfacecolor(),
+            values, rows, linestyle="", color=look.get_color(), marker=look.get_marker(), mfc=look.get_markerfacecolor()
         )
     name_rows(axis, classes)
     axis.grid(axis="y", visible=True)
@@ -173,18 +149,9 @@ def diagram(
     frame = {"boxstyle": "round,pad=0.5", "facecolor": "#f3f7fb", "edgecolor": "#0a5ba8", "linewidth": 0.8}
     drawn = {}
     for title, (x, y, text) in boxes.items():
-        lines = [
-            line for part in text.split("\n") for line in textwrap.wrap(printable(part), 22, max_lines=3)
-        ]
+        lines = [line for part in text.split("\n") for line in textwrap.wrap(printable(part), 22, max_lines=3)]
         drawn[title] = axis.text(
-            x,
-            y,
-            "\n".join([title.upper(), *lines]),
-            ha="center",
-            va="center",
-            bbox=frame,
-            size=7.5,
-            linespacing=1.35,
+            x, y, "\n".join([title.upper(), *lines]), ha="center", va="center", bbox=frame, size=7.5, linespacing=1.35
         )
     for start, end, label, bend in arrows:
         (x0, y0), (x1, y1) = boxes[start][:2], boxes[end][:2]

@@ -24,13 +24,7 @@ def quality(evidence: Evidence) -> Html:
     """Test scores, learning curves, each class's IoU, the confusion matrix and predictions."""
     if not evidence.experiments:
         return Html()
-    scores = [
-        m.ACCURACY,
-        m.MIOU,
-        m.score("Precision", "precision"),
-        m.score("Recall", "recall"),
-        m.score("F1", "f1"),
-    ]
+    scores = [m.ACCURACY, m.MIOU, m.score("Precision", "precision"), m.score("Recall", "recall"), m.score("F1", "f1")]
     scores += [
         m.score("mIoU, all classes", "mean_iou", all_classes=True),
         m.score("F1, all classes", "f1", all_classes=True),
@@ -46,7 +40,10 @@ def quality(evidence: Evidence) -> Html:
                 (series.device, series.colour, curve_values([run.result.history for run in series.runs]))
                 for series in contest
             ]
-            caption = f"{experiment.prefix}Learning curves under {recipe}: the mean over seeds, with the range of validation shaded."
+            caption = (
+                f"{experiment.prefix}Learning curves under {recipe}: the mean over seeds, with the range of validation"
+                " shaded."
+            )
             parts.append(_plots.curves("curves", caption, lines))
         parts += [_class_iou(experiment), _confusion(experiment)]
     shown = evidence.experiments[0]
@@ -60,9 +57,7 @@ def quality(evidence: Evidence) -> Html:
 
 def curve_values(histories: Sequence[Sequence[Epoch]]) -> dict[tuple[str, str], list[list[float]]]:
     return {
-        (split, score): [
-            [getattr(getattr(epoch, split), score) for epoch in history] for history in histories
-        ]
+        (split, score): [[getattr(getattr(epoch, split), score) for epoch in history] for history in histories]
         for split in ("train", "val")
         for score in _plots.CURVES
     }
@@ -73,11 +68,7 @@ def predictions(rows: Sequence[tuple[str, Sequence[Prediction]]], remark: str = 
         return Html()
     try:
         pictures = [
-            (
-                label,
-                found,
-                Image.open(io.BytesIO(base64.b64decode(found.panels_png)), formats=["PNG"]).convert("RGB"),
-            )
+            (label, found, Image.open(io.BytesIO(base64.b64decode(found.panels_png)), formats=["PNG"]).convert("RGB"))
             for label, kept in rows
             for found in (kept[0], kept[-1])
         ]
@@ -91,7 +82,10 @@ def predictions(rows: Sequence[tuple[str, Sequence[Prediction]]], remark: str = 
             f"{_plots.short(label)}: {_plots.short(found.label, 8)}, {found.pixel_accuracy:.0%} right", size=8
         )
         axis.set_axis_off()
-    caption = "The best and the worst test crop by pixel accuracy. Each shows the image, the ground truth and the prediction; ignored pixels are white."
+    caption = (
+        "The best and the worst test crop by pixel accuracy. Each shows the image, the ground truth and the prediction;"
+        " ignored pixels are white."
+    )
     return _plots.finish("predictions", caption + remark, figure)
 
 
@@ -117,10 +111,11 @@ def _class_iou(experiment: Experiment) -> Html:
     for series in experiment.series:
         ious = np.array([[run.result.test.per_class_iou[at] or 0 for at in order] for run in series.runs])
         dots.append((m.look(series, line=False), ious.mean(0).tolist()))
-    caption = f"{experiment.prefix}IoU of the {len(order)} commonest classes in the test split, commonest first; the mean over seeds.{_taint(experiment)}"
-    return _plots.class_dots(
-        "class-iou", caption, [experiment.first.data.classes[at].name for at in order], dots
+    caption = (
+        f"{experiment.prefix}IoU of the {len(order)} commonest classes in the test split, commonest first; the mean"
+        f" over seeds.{_taint(experiment)}"
     )
+    return _plots.class_dots("class-iou", caption, [experiment.first.data.classes[at].name for at in order], dots)
 
 
 def _confusion(experiment: Experiment) -> Html:
@@ -152,7 +147,10 @@ def _confusion(experiment: Experiment) -> Html:
     axis.set_yticks(range(len(order)), names)
     axis.set(xlabel="Predicted", ylabel="Truth")
     figure.colorbar(shown, label="Share of the true class (%)", fraction=0.03)
-    caption = f"Confusion matrix of {series.label}, which has the highest test mIoU, summed over its seeds. Shares from 5% are printed.{_taint(experiment)}"
+    caption = (
+        f"Confusion matrix of {series.label}, which has the highest test mIoU, summed over its seeds. Shares from 5%"
+        f" are printed.{_taint(experiment)}"
+    )
     return _plots.finish("confusion", caption, figure)
 
 
@@ -173,9 +171,7 @@ def _across_models(evidence: Evidence) -> Html:
         for series in experiment.series:
             keys.setdefault(series.device, _plots.key(series.device, series.colour))
             for axis, measure in zip(axes, (m.THROUGHPUT, m.INFERENCE), strict=True):
-                points = [
-                    (speed, run.result.test.mean_iou) for run in series.runs if (speed := measure.read(run))
-                ]
+                points = [(speed, run.result.test.mean_iou) for run in series.runs if (speed := measure.read(run))]
                 if points:
                     axis.plot(
                         *zip(*points, strict=True),
@@ -188,5 +184,8 @@ def _across_models(evidence: Evidence) -> Html:
         axis.set_xlim(left=0)
     axes[0].set_ylabel("Test mIoU")
     _plots.legend(figure, list(keys.values()))
-    caption = f"Quality against speed across networks on the same data, a mark a seed; hollow marks are the reference recipe. This is no ranking of devices.{_taint(experiments[0])}"
+    caption = (
+        "Quality against speed across networks on the same data, a mark a seed; hollow marks are the reference recipe."
+        f" This is no ranking of devices.{_taint(experiments[0])}"
+    )
     return _plots.finish("quality-against-speed", caption, figure)

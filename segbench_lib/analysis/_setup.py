@@ -45,16 +45,13 @@ def setup(evidence: Evidence) -> Html:
         )
         last = "dropped; evaluation padded" if recipe.static_shapes else "kept"
         loaders.append([series.label, source, recipe.workers, "yes" if recipe.pin_memory else "no", last])
-        tf32 = {True: "on", False: "off", None: "none"}.get(
-            found := switches.get("tf32_convolutions"), str(found)
-        )  # type: ignore[arg-type]
+        switch = switches.get("tf32_convolutions", "none")
+        tf32 = switch if isinstance(switch, str) else "on" if switch else "off"
         used = dict.fromkeys(describe_recipe(run.result.recipe) for run in series.runs)
         precisions = " or ".join(dict.fromkeys(run.result.recipe.precision for run in series.runs))
         recipes.append([series.label, precisions, tf32, " / ".join(used), len(series.first.candidates)])
         for candidate in series.first.candidates:
-            outcome = candidate.problem or (
-                "chosen" if candidate.recipe.label == recipe.label else "not faster"
-            )
+            outcome = candidate.problem or ("chosen" if candidate.recipe.label == recipe.label else "not faster")
             candidates.append(
                 [series.label, candidate.recipe.label, candidate.step_ms, candidate.inference_ms, outcome]
             )
@@ -97,11 +94,7 @@ def _workflow(experiment: Experiment) -> Html:
     first, samples = experiment.first, experiment.first.data.samples
     boxes = {
         "Data": (0.1, 0.5, f"{first.data.frames:,} frames, decoded once\n{len(first.data.classes)} classes"),
-        "Split": (
-            0.3,
-            0.5,
-            "\n".join(f"{samples[name]:,} {name} crops" for name in ("train", "val", "test")),
-        ),
+        "Split": (0.3, 0.5, "\n".join(f"{samples[name]:,} {name} crops" for name in ("train", "val", "test"))),
         "Train": (
             0.5,
             0.5,
@@ -111,7 +104,10 @@ def _workflow(experiment: Experiment) -> Html:
         "Report": (0.9, 0.5, "checks,\nintervals,\nverdict"),
     }
     arrows = [(start, end, "", 0.0) for start, end in zip(boxes, list(boxes)[1:], strict=False)]
-    caption = f"{experiment.prefix}The workflow. For one seed and recipe, every device starts from the same weights and sees the same batches."
+    caption = (
+        f"{experiment.prefix}The workflow. For one seed and recipe, every device starts from the same weights and sees"
+        " the same batches."
+    )
     return _plots.diagram("workflow", caption, boxes, arrows, 1.15)
 
 
@@ -120,35 +116,44 @@ def _configuration(experiment: Experiment) -> Html:
     data, model, params = first.data, first.model, first.params
     leakage, labelled = data.leakage, sum(info.pixels for info in data.classes)
     origin = {"generated": "generated", "files": "the user's files", "kaggle": "from Kaggle"}[data.origin]
-    pixels = (
-        "an unknown share" if leakage.test_pixels_in_train is None else f"{leakage.test_pixels_in_train:.1%}"
-    )
+    pixels = "an unknown share" if leakage.test_pixels_in_train is None else f"{leakage.test_pixels_in_train:.1%}"
     work = (
         f"{number(model.forward_flops / 1e9)} GFLOP forward, {number(model.train_flops / 1e9)} with backward"
         if model.forward_flops and model.train_flops
         else "not counted"
     )
-    extras = [
-        f"{key.replace('_', ' ')} {params[key]}"
-        for key in ("weight_decay", "warmup_epochs")
-        if params.get(key)
-    ]
+    extras = [f"{key.replace('_', ' ')} {params[key]}" for key in ("weight_decay", "warmup_epochs") if params.get(key)]
     rows = {
         "Data": f"{data.name} ({origin}); {data.frames:,} frames; fingerprint {data.fingerprint}",
-        "Classes": f"{len(data.classes)}; {data.ignored_pixels / max(1, labelled + data.ignored_pixels):.2%} of pixels ignored, {data.unknown_pixels:,} of them for an unknown value",
-        "Crops": f"{data.crop_height} high, {data.crop_width} wide; "
-        + " / ".join(f"{count:,} {name}" for name, count in data.samples.items()),
+        "Classes": (
+            f"{len(data.classes)}; {data.ignored_pixels / max(1, labelled + data.ignored_pixels):.2%} of pixels"
+            f" ignored, {data.unknown_pixels:,} of them for an unknown value"
+        ),
+        "Crops": (
+            f"{data.crop_height} high, {data.crop_width} wide; "
+            + " / ".join(f"{count:,} {name}" for name, count in data.samples.items())
+        ),
         "Split": "as given with the data" if data.split == "given" else f"by {data.split}",
-        "Leakage": f"{pixels} of test pixels are in training crops; {leakage.test_frames_near_train:.0%} of test frames have a near-duplicate there",
+        "Leakage": (
+            f"{pixels} of test pixels are in training crops; {leakage.test_frames_near_train:.0%} of test frames have a"
+            " near-duplicate there"
+        ),
         "Model": f"{model.name}, {model.parameters:,} parameters",
         "Work a sample": work,
-        "Training": f"{plural(len(first.history), 'epoch')}, batch {first.timing.batch_size}, cross-entropy; tested at the best validation mIoU",
+        "Training": (
+            f"{plural(len(first.history), 'epoch')}, batch {first.timing.batch_size}, cross-entropy; tested at the best"
+            " validation mIoU"
+        ),
         "Optimiser": ", ".join([f"{params.get('optimizer')}, momentum {params.get('momentum')}", *extras]),
-        "Learning rate": f"{params.get('learning_rate')}, {_SCHEDULES.get(str(params.get('schedule')), params.get('schedule'))}",
+        "Learning rate": (
+            f"{params.get('learning_rate')}, {_SCHEDULES.get(str(params.get('schedule')), params.get('schedule'))}"
+        ),
         "Seeds": listing(sorted({run.result.run.seed for run in experiment.runs})),
-        "Target": f"validation mIoU {experiment.target_miou:.3f}, {experiment.target_rule}"
-        if experiment.target_miou is not None
-        else "none: no reference run to derive it from (setting: target_miou)",
+        "Target": (
+            f"validation mIoU {experiment.target_miou:.3f}, {experiment.target_rule}"
+            if experiment.target_miou is not None
+            else "none: no reference run to derive it from (setting: target_miou)"
+        ),
     }
     notes = bullets(data.notes) if data.origin != "generated" else None
     return join(

@@ -1,4 +1,4 @@
-"""Training time and inference time."""
+"""Training time: throughput, time to target, and where the time went."""
 
 import numpy as np
 from matplotlib.patches import Patch
@@ -6,7 +6,7 @@ from matplotlib.patches import Patch
 from segbench_lib.analysis import _measures as m
 from segbench_lib.analysis import _plots
 from segbench_lib.analysis._checks import Figure
-from segbench_lib.analysis._evidence import Evidence, Experiment, Run, Series
+from segbench_lib.analysis._evidence import Evidence, Experiment
 from segbench_lib.analysis._html import Cell, Entry, Html, cell, heading, join, paragraph, percent, table
 from segbench_lib.analysis._measures import Measure
 
@@ -30,9 +30,7 @@ def training_speed(evidence: Evidence) -> Html:
     times = [
         Measure("Total training (s)", Figure.THROUGHPUT, lambda run: run.result.history[-1].elapsed_s),
         Measure(
-            "Mean epoch (s)",
-            Figure.THROUGHPUT,
-            lambda run: float(np.mean([e.train_s for e in run.result.history])),
+            "Mean epoch (s)", Figure.THROUGHPUT, lambda run: float(np.mean([e.train_s for e in run.result.history]))
         ),
         m.THROUGHPUT,
         Measure("Mean batch (ms)", Figure.STEP, lambda run: run.result.timing.step_ms.mean),
@@ -61,57 +59,12 @@ def training_speed(evidence: Evidence) -> Html:
     )
 
 
-@_plots.styled
-def inference_speed(evidence: Evidence) -> Html:
-    """Throughput and latency at batch 1 and at the training batch."""
-    if not evidence.experiments:
-        return Html()
-    rows: list[list[Entry]] = []
-    for series in evidence.series:
-        for entry in series.first.inference:
-            figures = [
-                _latency_cell(series, entry.batch_size, entry.with_transfer, name)
-                for name in ("samples_per_s", "p50_ms", "p90_ms", "p99_ms")
-            ]
-            rows.append([series.label, entry.batch_size, "yes" if entry.with_transfer else "no", *figures])
-    caption = (
-        "Inference time, from uint8 crops to labels, one query at a time on one card. A percentile needs enough "
-        "queries in every seed: 10 for p50, 64 for p90 and 662 for p99 (setting: latency_seconds)."
-    )
-    columns = ["Run", "Batch", "Host transfer", "Samples/s", "p50 (ms)", "p90 (ms)", "p99 (ms)"]
-    test_pass = Measure(
-        "Test pass (samples/s)", Figure.INFERENCE, lambda run: run.result.timing.test_samples_per_s
-    )
-    return join(
-        heading("Inference speed"),
-        table("inference-time", caption, columns, rows),
-        m.ratio_table("inference-ratios", evidence.experiments, [m.INFERENCE, m.LATENCY]),
-        [
-            m.seed_dots("inference-seeds", experiment, [m.INFERENCE, m.LATENCY, test_pass])
-            for experiment in evidence.drawn
-        ],
-        map(_latencies, evidence.drawn),
-    )
-
-
-def _latency_cell(series: Series, batch_size: int, with_transfer: bool, name: str) -> Cell:
-    def read(run: Run) -> float | None:
-        matches = (
-            e for e in run.result.inference if (e.batch_size, e.with_transfer) == (batch_size, with_transfer)
-        )
-        return getattr(next(matches, None), name, None)
-
-    return cell(None) if None in map(read, series.runs) else Measure("", Figure.INFERENCE, read).of(series)
-
-
 def _target_table(evidence: Evidence) -> Html:
     samples = Measure("", Figure.TARGET, lambda run: (run.to_target() or (None, None))[1], decimals=0)
     cold = Measure(
-        "",
-        Figure.TARGET,
-        lambda run: (m.TO_TARGET.read(run) or 0) + run.result.timing.parts_s.get("warm_up", 0),
+        "", Figure.TARGET, lambda run: (m.TO_TARGET.read(run) or 0) + run.result.timing.parts_s.get("warm_up", 0)
     )
-    rows = [
+    rows: list[list[Entry]] = [
         [
             series.label,
             cell(experiment.target_miou, decimals=3),
@@ -130,9 +83,7 @@ def _target_table(evidence: Evidence) -> Html:
     return (
         table("time-to-target", caption, columns, rows)
         if rows
-        else paragraph(
-            "There is no time to target: no reference run gives a target, and target_miou is not set."
-        )
+        else paragraph("There is no time to target: no reference run gives a target, and target_miou is not set.")
     )
 
 
@@ -200,10 +151,12 @@ def _breakdown(evidence: Evidence) -> Html:
         loc="outside lower center",
         ncols=4,
     )
-    caption = "Seconds in each part, as plain means over seeds, so that the parts add up to the whole. Waiting for data is the host's wait; a card may still be working through earlier steps meanwhile."
-    cells = [
-        [series.label, *(cell(value, decimals=1) for value in row)]
-        for series, row in zip(everyone, rows, strict=True)
+    caption = (
+        "Seconds in each part, as plain means over seeds, so that the parts add up to the whole. Waiting for data is"
+        " the host's wait; a card may still be working through earlier steps meanwhile."
+    )
+    cells: list[list[Entry]] = [
+        [series.label, *(cell(value, decimals=1) for value in row)] for series, row in zip(everyone, rows, strict=True)
     ]
     return join(
         _plots.finish("time-breakdown", "Where the wall time went.", figure),
@@ -226,14 +179,7 @@ def _arithmetic(evidence: Evidence) -> Html:
         ]
         vendor = Cell(peak[0], f"{peak[0]:,g} ({peak[1]})") if peak else None
         rows.append(
-            [
-                series.label,
-                training,
-                m.INFERENCE.of(series, model.forward_flops / 1e12),
-                matrix,
-                vendor,
-                *shares,
-            ]
+            [series.label, training, m.INFERENCE.of(series, model.forward_flops / 1e12), matrix, vendor, *shares]
         )
     columns = [
         "Run",
@@ -246,7 +192,8 @@ def _arithmetic(evidence: Evidence) -> Html:
     ]
     return table(
         "tflops",
-        "Arithmetic achieved on one card, in TFLOP/s, from counted FLOPs. The matrix rate is one large product, timed in the same run.",
+        "Arithmetic achieved on one card, in TFLOP/s, from counted FLOPs. The matrix rate is one large product, timed"
+        " in the same run.",
         columns,
         rows,
     )
@@ -254,24 +201,21 @@ def _arithmetic(evidence: Evidence) -> Html:
 
 def _scaling(evidence: Evidence) -> Html:
     rows: list[list[Entry]] = []
-    hours = Measure(
-        "", Figure.THROUGHPUT, lambda run: run.result.history[-1].elapsed_s * run.result.run.cards / 3600
-    )
+    hours = Measure("", Figure.THROUGHPUT, lambda run: run.result.history[-1].elapsed_s * run.result.run.cards / 3600)
     for experiment in evidence.experiments:
         for series in experiment.series:
             alike = [
-                other
-                for other in experiment.series
-                if (other.device, other.recipe) == (series.device, series.recipe)
+                other for other in experiment.series if (other.device, other.recipe) == (series.device, series.recipe)
             ]
             if len(alike) > 1 or series.cards > 1:
                 base = min(alike, key=lambda other: other.cards)
                 lead, flags = m.THROUGHPUT.lead(series, base) if base is not series else (None, ())
                 efficiency = m.ratio_cell(lead, flags, 100 * base.cards / series.cards)
-                rows.append(
-                    [series.label, series.cards, m.THROUGHPUT.of(series), *efficiency, hours.of(series)]
-                )
-    caption = "Data-parallel scaling at a fixed global batch. Efficiency is the speed-up over the fewest cards that ran, divided by the rise in cards."
+                rows.append([series.label, series.cards, m.THROUGHPUT.of(series), *efficiency, hours.of(series)])
+    caption = (
+        "Data-parallel scaling at a fixed global batch. Efficiency is the speed-up over the fewest cards that ran,"
+        " divided by the rise in cards."
+    )
     return table(
         "scaling",
         caption,
@@ -291,37 +235,4 @@ def _kernels(evidence: Evidence) -> Html:
         "The costliest kernels of a training step, from the first seed's profiler trace.",
         ["Run", "Kernel", "Time a step (ms)", "Share (%)"],
         rows,
-    )
-
-
-def _latencies(experiment: Experiment) -> Html:
-    timed = [series for series in experiment.series if series.first.inference]
-    if not timed:
-        return Html()
-    figure, axes = _plots.canvas(2.5, columns=2, share_y=True)
-    for axis, single in zip(axes, (True, False), strict=True):
-        for series in timed:
-            entries = [entry for run in series.runs if (entry := m.latency(run, single, with_transfer=True))]
-            if entries:
-                times = np.concatenate([entry.latencies_ms for entry in entries])
-                shares = np.linspace(0, 100, 201)
-                axis.plot(
-                    np.percentile(times, shares),
-                    shares,
-                    color=series.colour,
-                    linestyle=m.look(series).get_linestyle(),
-                )
-        axis.set(xlabel="Latency (ms)", title="Batch 1" if single else "Training batch")
-        if axis.lines:
-            _plots.log_axis(axis, "x")
-    axes[0].set_ylabel("Queries answered (%)")
-    _plots.legend(
-        figure,
-        [
-            _plots.key(series.label, series.colour, line=str(m.look(series).get_linestyle()))
-            for series in timed
-        ],
-    )
-    return _plots.finish(
-        "latency", f"{experiment.prefix}Latency distributions with host transfer, all seeds pooled.", figure
     )

@@ -23,9 +23,7 @@ class Ratio:
 
     @property
     def interval(self) -> str:
-        return (
-            "none" if self.low is None or self.high is None else f"{number(self.low)} to {number(self.high)}"
-        )
+        return "none" if self.low is None or self.high is None else f"{number(self.low)} to {number(self.high)}"
 
 
 def centre(values: Sequence[float]) -> float:

@@ -3,6 +3,7 @@
 All of it is from CREDIT: the paper, its scripts and its logs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from segbench_lib.records._published import PublishedRun
@@ -38,7 +39,7 @@ PLATFORMS = {
     "Intel Gaudi (Eager Mode)": Platform("Gaudi 2 eager", "Gaudi 2", 96, "fp32", False, False, True),
 }
 # A column a platform, in that order, under the keys of its result files.
-_FIGURES = {
+_FIGURES: dict[str, dict[str, Sequence[float]]] = {
     "model_info": {"total_params": [PARAMETERS] * 3, "model_memory_gb": (0.118, 0.121, 0.121)},
     "timing": {
         "total_training_time_sec": (20_182, 21_867, 22_388),
@@ -75,10 +76,7 @@ def printed_runs() -> list[PublishedRun]:
     return [
         PublishedRun.model_validate(
             {"device": device, "pytorch_version": version, **_SHARED}
-            | {
-                group: {key: column[at] for key, column in figures.items()}
-                for group, figures in _FIGURES.items()
-            }
+            | {group: {key: column[at] for key, column in figures.items()} for group, figures in _FIGURES.items()}
         )
         for at, (device, version) in enumerate(zip(PLATFORMS, ("2.8.0", "2.7.1", "2.7.1"), strict=True))
     ]

@@ -7,15 +7,11 @@ from segbench_lib._errors import some
 from segbench_lib._units import duration, number, plural
 from segbench_lib.analysis import _measures as m
 from segbench_lib.analysis._checks import Figure
-from segbench_lib.analysis._evidence import MOST_DRAWN, Evidence, Experiment, Series, settings_of
+from segbench_lib.analysis._evidence import MOST_DRAWN, Evidence, Experiment, Run, Series, settings_of
 from segbench_lib.analysis._html import Html, bullets, heading, join, listing, paragraph, title
 from segbench_lib.analysis._statistics import centre
 
-_VERDICTS = {
-    "Training": (m.TO_TARGET, m.THROUGHPUT),
-    "Inference": (m.INFERENCE, m.LATENCY),
-    "Memory": (m.MEMORY,),
-}
+_VERDICTS = {"Training": (m.TO_TARGET, m.THROUGHPUT), "Inference": (m.INFERENCE, m.LATENCY), "Memory": (m.MEMORY,)}
 _TURNAROUND = m.Measure(
     "", Figure.THROUGHPUT, lambda run: run.result.timing.parts_s.get("warm_up", 0) + run.result.history[0].elapsed_s,
     lower_is_better=True, wins="gets through warm-up and a first epoch {ratio} as fast as {other}",
@@ -29,9 +25,7 @@ def summary(evidence: Evidence) -> Html:
     dates += [record.finished_at or "" for record in evidence.sweeps] + [
         record.finished_at for record in evidence.tunings
     ]
-    byline = f"segbench, profile '{evidence.name}'" + f"; last measured {max(dates, default='')[:10]}" * bool(
-        dates
-    )
+    byline = f"segbench, profile '{evidence.name}'" + f"; last measured {max(dates, default='')[:10]}" * bool(dates)
     verdicts = [line for experiment in evidence.drawn for line in _verdicts(experiment)]
     headline = m.measure_table(
         "headline",
@@ -44,8 +38,7 @@ def summary(evidence: Evidence) -> Html:
     return join(
         title("Semantic segmentation: which hardware?", byline),
         heading("Summary"),
-        [paragraph(_describe(experiment)) for experiment in evidence.drawn]
-        or paragraph(_without_runs(evidence)),
+        [paragraph(_describe(experiment)) for experiment in evidence.drawn] or paragraph(_without_runs(evidence)),
         bullets(verdicts, "verdict"),
         bullets(_cautions(evidence), "caution"),
         headline,
@@ -59,9 +52,7 @@ def discussion(evidence: Evidence) -> Html:
     parts = []
     for experiment in evidence.drawn:
         single = [
-            series
-            for series in experiment.series
-            if series.cards == min(other.cards for other in experiment.series)
+            series for series in experiment.series if series.cards == min(other.cards for other in experiment.series)
         ]
         recipe = "tuned" if any(series.recipe == "tuned" for series in single) else single[0].recipe
         contest = [series for series in single if series.recipe == recipe]
@@ -89,18 +80,14 @@ def _describe(experiment: Experiment) -> str:
     data = first.data.name if first.data.origin == "generated" else f"the dataset {first.data.name}"
     imported = sum(run.imported for run in experiment.runs)
     return (
-        f"{experiment.prefix}{plural(len(experiment.runs), 'measured run')}{f' ({imported} imported)' * bool(imported)} of "
-        f"{first.model.name} ({first.model.parameters:,} parameters), {plural(len(first.history), 'epoch')} each, on "
-        f"{listing(devices)}. Data: {data}, {first.data.frames:,} frames."
+        f"{experiment.prefix}{plural(len(experiment.runs), 'measured run')}{f' ({imported} imported)' * bool(imported)}"
+        f" of {first.model.name} ({first.model.parameters:,} parameters), {plural(len(first.history), 'epoch')} each,"
+        f" on {listing(devices)}. Data: {data}, {first.data.frames:,} frames."
     )
 
 
 def _without_runs(evidence: Evidence) -> str:
-    held = (
-        ["a sweep"] * bool(evidence.sweeps)
-        + ["a tuning study"] * bool(evidence.tunings)
-        + ["the published study"]
-    )
+    held = ["a sweep"] * bool(evidence.sweeps) + ["a tuning study"] * bool(evidence.tunings) + ["the published study"]
     return (
         f"No training run has finished here, so there is no verdict on hardware. This report covers {listing(held)}. "
         "To add runs, use `make report` or the notebook 02_train."
@@ -108,16 +95,12 @@ def _without_runs(evidence: Evidence) -> str:
 
 
 def _verdict(experiment: Experiment, measures: Sequence[m.Measure]) -> str:
-    measures = [
-        measure for measure in measures if any(measure.values(series)[0] for series in experiment.series)
-    ]
+    measures = [measure for measure in measures if any(measure.values(series)[0] for series in experiment.series)]
     if not measures:
         return "Not measured."
     clauses = {
         recipe: "; ".join(
-            dict.fromkeys(
-                m.rank(measure, contest, experiment.is_small, lambda s: s.device)[1] for measure in measures
-            )
+            dict.fromkeys(m.rank(measure, contest, experiment.is_small, lambda s: s.device)[1] for measure in measures)
         )
         for recipe, contest in experiment.contests().items()
         if len(contest) > 1
@@ -127,9 +110,7 @@ def _verdict(experiment: Experiment, measures: Sequence[m.Measure]) -> str:
     if clauses:
         return " ".join(f"Under {recipe}, {clause}." for recipe, clause in clauses.items())
     for recipes in m.pairs(experiment)[:1]:
-        return _sentence(
-            "; ".join(m.rank(measure, recipes, False, lambda s: s.recipe)[1] for measure in measures)
-        )
+        return _sentence("; ".join(m.rank(measure, recipes, False, lambda s: s.recipe)[1] for measure in measures))
     return "Nothing to compare."
 
 
@@ -152,10 +133,7 @@ def _sentence(clause: str) -> str:
 
 
 def _cautions(evidence: Evidence) -> list[tuple[str, str]]:
-    found = [
-        (f"{failure.name} failed.", f"{failure.reason} See {failure.notebook}.")
-        for failure in evidence.failures
-    ]
+    found = [(f"{failure.name} failed.", f"{failure.reason} See {failure.notebook}.") for failure in evidence.failures]
     found += [("A record was left out.", problem) for problem in evidence.unreadable]
     if len(evidence.experiments) > 1:
         settings = [settings_of(experiment.first) for experiment in evidence.experiments]
@@ -164,7 +142,10 @@ def _cautions(evidence: Evidence) -> list[tuple[str, str]]:
         found.append(
             (
                 "Not comparable.",
-                f"The records form {len(settings)} experiments that differ in {listing(differing)}. They are never ranked together.{drawn}",
+                (
+                    f"The records form {len(settings)} experiments that differ in {listing(differing)}. They are never"
+                    f" ranked together.{drawn}"
+                ),
             )
         )
     for experiment in evidence.drawn:
@@ -182,10 +163,13 @@ def _cautions(evidence: Evidence) -> list[tuple[str, str]]:
         found.append(
             (
                 "A small profile.",
-                f"A step is {work} GFLOP, which cannot keep an accelerator busy. To choose between cards, use PROFILE=full.",
+                (
+                    f"A step is {work} GFLOP, which cannot keep an accelerator busy. To choose between cards, use"
+                    " PROFILE=full."
+                ),
             )
         )
-    flagged, tainted = defaultdict(set), defaultdict(set)
+    flagged, tainted = defaultdict[str, set[Run]](set), defaultdict[str, set[Figure]](set)
     for run in evidence.runs:
         for flag in (flag for flag in run.flags if flag.taints):
             flagged[flag.check].add(run)
@@ -195,7 +179,11 @@ def _cautions(evidence: Evidence) -> list[tuple[str, str]]:
         found.append(
             (
                 f"Flagged: {check}.",
-                f"In {len(runs)} of {plural(len(evidence.runs), 'run')}, this taints {figures}. They are marked † and kept out of the verdict.",
+                (
+                    f"In {len(runs)} of {plural(len(evidence.runs), 'run')}, this taints {figures}."
+                    " They are marked † and"
+                    " kept out of the verdict."
+                ),
             )
         )
     return found
@@ -204,26 +192,18 @@ def _cautions(evidence: Evidence) -> list[tuple[str, str]]:
 def _recommend(experiment: Experiment, contest: list[Series], measure: m.Measure, unit: str) -> str:
     def figure(series: Series) -> str:
         clean = measure.clean(series)
-        return (
-            f"{number(centre(clean))} {unit}, {series.recipe}"
-            if clean
-            else "no figure that passes its checks"
-        )
+        return f"{number(centre(clean))} {unit}, {series.recipe}" if clean else "no figure that passes its checks"
 
     if len(contest) == 1:
         return f"No choice to make: only {contest[0].device} ran ({figure(contest[0])})."
     winner, clause = m.rank(measure, contest, experiment.is_small, lambda series: series.device)
-    return (
-        f"Choose {winner.device} ({figure(winner)}): {clause}." if winner else f"No recommendation: {clause}."
-    )
+    return f"Choose {winner.device} ({figure(winner)}): {clause}." if winner else f"No recommendation: {clause}."
 
 
 def _room(experiment: Experiment, contest: list[Series]) -> str:
     headroom = m.Measure("", Figure.MEMORY, lambda run: m.gib(run.result.memory.headroom_bytes))
     free = [
-        f"{series.device} has {number(centre(values))} GiB"
-        for series in contest
-        if (values := headroom.clean(series))
+        f"{series.device} has {number(centre(values))} GiB" for series in contest if (values := headroom.clean(series))
     ]
     hours = [
         f"{series.device} {duration(centre(values))}"
@@ -231,8 +211,15 @@ def _room(experiment: Experiment, contest: list[Series]) -> str:
         if (values := m.TO_TARGET.clean(series)) and centre(values) < float("inf")
     ]
     several = any(series.cards > 1 for series in experiment.series)
-    return " ".join(filter(None, [
-        f"Time to target: {some(hours)}." if hours else None,
-        f"For larger batches or networks, {listing(free)} to spare." if free else None,
-        "Scaling over cards is in the training section." if several else "Scaling over several cards was not measured (setting: cards).",
-    ]))  # fmt: skip
+    return " ".join(
+        filter(
+            None,
+            [
+                f"Time to target: {some(hours)}." if hours else None,
+                f"For larger batches or networks, {listing(free)} to spare." if free else None,
+                "Scaling over cards is in the training section."
+                if several
+                else "Scaling over several cards was not measured (setting: cards).",
+            ],
+        )
+    )

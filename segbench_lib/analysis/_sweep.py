@@ -42,24 +42,20 @@ def sweep(evidence: Evidence) -> Html:
     """Each swept device's answers. Empty where no sweep has run."""
     if not evidence.sweeps:
         return Html()
-    coloured = [
-        (record, evidence.colour(record.device, record.environment.hardware)) for record in evidence.sweeps
-    ]
+    coloured = [(record, evidence.colour(record.device, record.environment.hardware)) for record in evidence.sweeps]
     scopes = [
-        f"{record.device} ({record.environment.hardware}): {point.model}, {f'width {point.width}' if point.width else 'published size'}"
+        f"{record.device} ({record.environment.hardware}): {point.model},"
+        f" {f'width {point.width}' if point.width else 'published size'}"
         for record in evidence.sweeps
         for point in record.points[:1]
     ]
-    parts = [
-        join(heading(title, 3), body)
-        for part, title in _TITLES.items()
-        if (body := _part(part, coloured)).markup
-    ]
+    parts = [join(heading(title, 3), body) for part, title in _TITLES.items() if (body := _part(part, coloured)).markup]
     return join(
         heading("Sweep: what limits each device?"),
         paragraph(
             f"Measured on random or generated inputs, on {listing(scopes)}.",
-            "Each figure is the mean over repeats, taken in turn, of a median of synchronised steps; ± is half the range of the repeats.",
+            "Each figure is the mean over repeats, taken in turn, of a median of synchronised steps; ± is half the"
+            " range of the repeats.",
         ),
         parts,
     )
@@ -86,14 +82,8 @@ def _part(part: Part, coloured: Sequence[tuple[SweepRecord, str]]) -> Html:
         return join(_input(record, points) for record, _, points in found)
     tables = [_sizes(part, record, points) for record, _, points in found]
     if part == "models":
-        return join(
-            tables, paragraph("For quality against speed, train them: --set compare_models=unetpp,segformer.")
-        )
-    answers = (
-        [text for record, _, points in found for text in _best_batches(record, points)]
-        if part == "batch"
-        else []
-    )
+        return join(tables, paragraph("For quality against speed, train them: --set compare_models=unetpp,segformer."))
+    answers = [text for record, _, points in found for text in _best_batches(record, points)] if part == "batch" else []
     return join(bullets(answers, "sweep-answers"), _curves(part, found), tables)
 
 
@@ -124,20 +114,10 @@ def _sizes(part: Part, record: SweepRecord, points: list[Point]) -> Html:
         rows.append([point.series, point.label, *size, *figures, gib(point.peak_bytes), _state(point)])
     first = {"batch": "Batch", "resolution": "Crop"}.get(part, "Model")
     columns = ["Recipe", first, *["Parameters", "Training GFLOP a sample"] * (part == "models")]
-    columns += [
-        "Training (samples/s)",
-        "Inference (samples/s)",
-        "Latency (ms)",
-        "Training peak (GiB)",
-        "Outcome",
-    ]
+    columns += ["Training (samples/s)", "Inference (samples/s)", "Latency (ms)", "Training peak (GiB)", "Outcome"]
     if not any(row[-1] for row in rows):
         columns, rows = columns[:-1], [row[:-1] for row in rows]
-    fixed = (
-        f"{points[0].height}x{points[0].crop_width} crops"
-        if part == "batch"
-        else f"batch {points[0].batch_size}"
-    )
+    fixed = f"{points[0].height}x{points[0].crop_width} crops" if part == "batch" else f"batch {points[0].batch_size}"
     memory = " Memory is the whole process's." * (record.memory_kind == "process")
     return table(f"sweep-{part}", f"{_TITLES[part]} on {record.device}, at {fixed}.{memory}", columns, rows)
 
@@ -151,15 +131,9 @@ def _best_batches(record: SweepRecord, points: list[Point]) -> list[tuple[str, s
             if any(point.status == "out of memory" for point in found)
             else "no larger was tried"
         )
-        text = (
-            f"The largest training batch was {max(fitting)}; {limit}."
-            if fitting
-            else "No batch could be trained."
-        )
+        text = f"The largest training batch was {max(fitting)}; {limit}." if fitting else "No batch could be trained."
         quick = [
-            point
-            for point in found
-            if point.inference_ms and centre(point.inference_ms) <= record.latency_limit_ms
+            point for point in found if point.inference_ms and centre(point.inference_ms) <= record.latency_limit_ms
         ]
         if quick:
             best = max(quick, key=lambda point: centre(_rates(point, point.inference_ms)))
@@ -170,8 +144,9 @@ def _best_batches(record: SweepRecord, points: list[Point]) -> list[tuple[str, s
                 if point is not best and max(_rates(point, point.inference_ms)) >= slowest
             ]
             text += (
-                f" Within {record.latency_limit_ms:g} ms, batch {best.batch_size} infers fastest, at "
-                f"{number(centre(_rates(best, best.inference_ms)))} samples/s{f'; its repeats overlap those of {listing(ties)}' * bool(ties)}."
+                f" Within {record.latency_limit_ms:g} ms, batch {best.batch_size} infers fastest, at"
+                f" {number(centre(_rates(best, best.inference_ms)))}"
+                f" samples/s{f'; its repeats overlap those of {listing(ties)}' * bool(ties)}."
             )
         else:
             text += f" No batch answers within {record.latency_limit_ms:g} ms."
@@ -229,13 +204,9 @@ def _curves(part: Part, found: Sequence[tuple[SweepRecord, str, list[Point]]]) -
             line, marker = _LOOKS.get(series, ("-", "o"))
             keys.append(_plots.key(f"{record.device}, {series}", colour, marker, line))
     pixels = "Pixels a crop (thousands)"
-    left.set(
-        xlabel="Batch size" if part == "batch" else pixels, ylabel="Training (samples/s)", ylim=(0, None)
-    )
+    left.set(xlabel="Batch size" if part == "batch" else pixels, ylabel="Training (samples/s)", ylim=(0, None))
     right.set(
-        xlabel="Latency of a batch (ms)" if part == "batch" else pixels,
-        ylabel="Inference (samples/s)",
-        ylim=(0, None),
+        xlabel="Latency of a batch (ms)" if part == "batch" else pixels, ylabel="Inference (samples/s)", ylim=(0, None)
     )
     if part == "batch":
         right.axvline(found[0][0].latency_limit_ms, color="black", linewidth=0.8)
@@ -245,9 +216,7 @@ def _curves(part: Part, found: Sequence[tuple[SweepRecord, str, list[Point]]]) -
         _plots.log_axis(right, "x")
     _plots.legend(figure, keys)
     caption = (
-        "Throughput against batch size, and against latency."
-        if part == "batch"
-        else "Throughput against crop size."
+        "Throughput against batch size, and against latency." if part == "batch" else "Throughput against crop size."
     )
     return _plots.finish(f"sweep-{part}-curves", f"{caption} Bars span the repeats.", figure)
 
@@ -258,9 +227,11 @@ def _steps(record: SweepRecord, points: list[Point]) -> Html:
         base, parity = by_label.get(point.against or ""), point.parity
         flags = ("parity",) if parity and not parity.passed else ()
         gains = [
-            ratio(getattr(base, name), getattr(point, name))
-            if base and getattr(base, name) and getattr(point, name)
-            else None
+            (
+                ratio(getattr(base, name), getattr(point, name))
+                if base and getattr(base, name) and getattr(point, name)
+                else None
+            )
             for name in ("step_ms", "inference_ms")
         ]
         errors = [
@@ -305,11 +276,7 @@ def _input(record: SweepRecord, points: list[Point]) -> Html:
         )
 
     def busy(point: Point) -> float | None:
-        return (
-            statistics.fmean(bare.step_ms) / statistics.fmean(point.fed_step_ms)
-            if point.fed_step_ms
-            else None
-        )
+        return statistics.fmean(bare.step_ms) / statistics.fmean(point.fed_step_ms) if point.fed_step_ms else None
 
     answers = []
     for series, found in _by_series([point for point in points if point.fed_step_ms]).items():
@@ -332,6 +299,9 @@ def _input(record: SweepRecord, points: list[Point]) -> Html:
         for point in points
     ]
     shared = " On a CPU, workers and steps share the same cores." * (record.environment.kind == "cpu")
-    caption = f"Input pipelines on {record.device}, under the tuned recipe. The device counts as the limit from {BUSY:.0%} of the bare rate.{shared}"
+    caption = (
+        f"Input pipelines on {record.device}, under the tuned recipe. The device counts as the limit from {BUSY:.0%} of"
+        f" the bare rate.{shared}"
+    )
     columns = ["Source", "Loader", "Input alone (samples/s)", "Training (samples/s)", "Of the bare rate (%)"]
     return join(bullets(answers, "sweep-answers"), table("sweep-input", caption, columns, rows))

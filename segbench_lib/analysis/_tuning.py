@@ -1,12 +1,10 @@
-"""Tuning: what each strategy found, what it cost, and which settings matter."""
+"""Tuning: what each strategy found, and what it cost."""
 
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm
 
 from segbench_lib._units import duration, number, plural
 from segbench_lib.analysis import _plots
@@ -24,12 +22,16 @@ from segbench_lib.analysis._html import (
     percent,
     table,
 )
+from segbench_lib.analysis._sensitivity import sensitivity
 from segbench_lib.analysis._statistics import Ratio, centre, ratio
 from segbench_lib.records._tuning import Range, Setting, Strategy, Trial, TuningRecord
 
 # Not the devices' colours: these are strategies.
 _LOOKS = {"grid": ("#8c9bab", "s"), "random": ("#b8860b", "^"), "bayesian": ("#1b1f24", "o")}
-_PUBLISHED = 'Habana Labs and SigOpt, "Accelerating Model Training with Habana Gaudi Processors and SigOpt Hyperparameter Optimization"'
+_PUBLISHED = (
+    'Habana Labs and SigOpt, "Accelerating Model Training with Habana Gaudi Processors and SigOpt Hyperparameter'
+    ' Optimization"'
+)
 _PUBLISHED_ROWS: list[list[Entry]] = [
     ["grid search", "28%", 85_413],
     ["SigOpt, on top of the grid's result", "a further 6%", 21_333],
@@ -41,17 +43,15 @@ def tuning(evidence: Evidence) -> Html:
     """Default, grid, random and Bayesian side by side. Empty where no tuning has run."""
     if not evidence.tunings:
         return Html()
-    caption = f"Published, for another workload (MLPerf Training 1.1 on up to 256 Gaudi cards), and so for scale only. From {_PUBLISHED}."
+    caption = (
+        "Published, for another workload (MLPerf Training 1.1 on up to 256 Gaudi cards), and so for scale only. From"
+        f" {_PUBLISHED}."
+    )
     return join(
         heading("Tuning for time to accuracy"),
         _diagram(),
         map(show_tuning, evidence.tunings),
-        table(
-            "tuning-published",
-            caption,
-            ["Method", "Cut in training time", "Accelerator-hours"],
-            _PUBLISHED_ROWS,
-        ),
+        table("tuning-published", caption, ["Method", "Cut in training time", "Accelerator-hours"], _PUBLISHED_ROWS),
     )
 
 
@@ -62,15 +62,11 @@ def show_tuning(found: TuningRecord | Strategy | None) -> Html:
         return paragraph("The profile leaves this strategy out (setting: tune.strategies).")
     if isinstance(found, Strategy):
         rows: list[list[Entry]] = [
-            [_settings(t.settings), t.purpose, t.state, t.epochs, t.best_miou, t.device_s]
-            for t in found.trials
+            [_settings(t.settings), t.purpose, t.state, t.epochs, t.best_miou, t.device_s] for t in found.trials
         ]
         return join(
             table(
-                "trials",
-                "Trials.",
-                ["Settings", "Purpose", "Outcome", "Epochs", "Best mIoU", "Device time (s)"],
-                rows,
+                "trials", "Trials.", ["Settings", "Purpose", "Outcome", "Epochs", "Best mIoU", "Device time (s)"], rows
             ),
             _rounds(found),
         )
@@ -85,13 +81,14 @@ def show_tuning(found: TuningRecord | Strategy | None) -> Html:
     return join(
         paragraph(
             f"Measured with {found.model} under {found.recipe} on {devices or 'no device'}; data: {data}.",
-            f"The objective is {found.objective} to a validation mIoU of {found.target_miou:.3f} ({found.target_rule}), within {plural(found.max_epochs, 'epoch')}.",
+            f"The objective is {found.objective} to a validation mIoU of {found.target_miou:.3f} ({found.target_rule}),"
+            f" within {plural(found.max_epochs, 'epoch')}.",
         ),
         bullets([("Result.", _conclusion(found)), ("Cost.", f"{listing(spent)}.")], "tuning-answers"),
         _comparison(found),
         _best_so_far(found),
         [_rounds(strategy) for strategy in found.strategies.values()],
-        _sensitivity(found),
+        sensitivity(found),
     )
 
 
@@ -110,11 +107,7 @@ def _diagram() -> Html:
         ("Confirm", "Propose", "outer loop: the gain is over 1%, so refine the space", -0.42),
     ]
     return _plots.diagram(
-        "tuning-loops",
-        "The two loops of the Bayesian search. The outer one is the evaluator.",
-        boxes,
-        arrows,
-        1.9,
+        "tuning-loops", "The two loops of the Bayesian search. The outer one is the evaluator.", boxes, arrows, 1.9
     )
 
 
@@ -144,16 +137,17 @@ def _conclusion(record: TuningRecord) -> str:
         return f"{text} Too many seeds missed the target to give a reduction."
     if found.high >= 1:
         return f"{text} Against the default it is too close to call: they need {found} as many {record.objective}."
-    return f"{text} They need {1 - found.value:.0%} fewer {record.objective} than the default (95% interval {1 - found.high:.0%} to {1 - found.low:.0%})."
+    return (
+        f"{text} They need {1 - found.value:.0%} fewer {record.objective} than the default (95% interval"
+        f" {1 - found.high:.0%} to {1 - found.low:.0%})."
+    )
 
 
 def _comparison(record: TuningRecord) -> Html:
     def cost(judged: Sequence[Trial]) -> Cell:
         costs = _costs(judged)
         if not costs or math.isinf(centre(costs)):
-            return Cell(
-                None, f"{sum(map(math.isinf, costs))} of {len(costs)} missed" if costs else "no winner"
-            )
+            return Cell(None, f"{sum(map(math.isinf, costs))} of {len(costs)} missed" if costs else "no winner")
         return cell(centre(costs))
 
     def every_seed(judged: Sequence[Trial]) -> str:
@@ -196,9 +190,9 @@ def _comparison(record: TuningRecord) -> Html:
         if t.settings != record.default
     }
     caption = (
-        f"Each winner on the same {plural(len(default), 'fresh seed')}. Device-hours charge misses, pruned trials, compilation and reruns; "
-        f"setting the target and this judging took {number(sum(uncharged.values()) / 3600)} more, charged to none. "
-        "Tuning is repaid when the device time that it saves has covered its own."
+        f"Each winner on the same {plural(len(default), 'fresh seed')}. Device-hours charge misses, pruned trials,"
+        f" compilation and reruns; setting the target and this judging took {number(sum(uncharged.values()) / 3600)}"
+        " more, charged to none. Tuning is repaid when the device time that it saves has covered its own."
     )
     columns = [
         "Strategy",
@@ -236,15 +230,13 @@ def _best_so_far(record: TuningRecord) -> Html:
         axis.axhline(default, color="black", linestyle=":", linewidth=1)
         keys.append(_plots.key("default", "black", line=":"))
     axis.set(
-        xlabel="Device-hours spent",
-        ylabel=f"{record.objective.capitalize()} to target",
-        xlim=(0, None),
-        ylim=(0, None),
+        xlabel="Device-hours spent", ylabel=f"{record.objective.capitalize()} to target", xlim=(0, None), ylim=(0, None)
     )
     _plots.legend(figure, keys)
     return _plots.finish(
         "tuning-progress",
-        "Best trial so far against hours spent. Lines flatter, being the luckiest seed of many; each mark is that winner on fresh seeds.",
+        "Best trial so far against hours spent. Lines flatter, being the luckiest seed of many; each mark is that"
+        " winner on fresh seeds.",
         figure,
     )
 
@@ -267,96 +259,14 @@ def _rounds(strategy: Strategy) -> Html:
         ]
         for at, found in enumerate(strategy.rounds, 1)
     ]
-    caption = "The evaluator's rounds. A gain counts only if confirmed; very slow reruns are cut off, so a large gain is understated. The smallest that the seeds could show is the true gain that they would confirm four times in five."
+    caption = (
+        "The evaluator's rounds. A gain counts only if confirmed; very slow reruns are cut off, so a large gain is"
+        " understated. The smallest that the seeds could show is the true gain that they would confirm four times in"
+        " five."
+    )
     return table(
         "tuning-rounds",
         caption,
         ["Round", "Space", "Trials", "Gain seen (%)", "Smallest the seeds could show (%)", "Outcome"],
         rows,
-    )
-
-
-def _sensitivity(record: TuningRecord) -> Html:
-    trials = [
-        trial
-        for strategy in record.strategies.values()
-        for trial in strategy.trials
-        if trial.purpose == "search" and trial.cost
-    ]
-    if not record.importances:
-        return paragraph("There are too few trials with different costs to say which settings matter.")
-    rows: list[list[Entry]] = [
-        [
-            found.setting.replace("_", " "),
-            percent(found.share),
-            Cell(None, f"{100 * found.low:.0f} to {100 * found.high:.0f}"),
-        ]
-        for found in record.importances
-    ]
-    pairs: list[list[Entry]] = [
-        [" with ".join(found.settings).replace("_", " "), percent(found.share)]
-        for found in record.interactions[:6]
-    ]
-
-    def scale(axis: Axes, which: str, name: str) -> None:
-        span, values = record.space[name], sorted({trial.settings[name] for trial in trials})
-        getattr(axis, f"set_{which}label")(name.replace("_", " "))
-        if span.log or name == "batch_size" and len(values) > 1:
-            _plots.log_axis(axis, which, 2 if name == "batch_size" else 10)
-
-    names = [found.setting for found in record.importances]
-    columns = min(3, len(names))
-    lines = math.ceil(len(names) / columns)
-    figure, axes = _plots.canvas(2.2 * lines, lines, columns, share_y=True)
-    for axis, name in zip(axes, names, strict=False):
-        for reached, marker, colour in ((True, "o", "#1b1f24"), (False, "x", "#8c9bab")):
-            shown = [trial for trial in trials if (trial.state == "reached") == reached]
-            axis.plot(
-                [trial.settings[name] for trial in shown],
-                [trial.cost or 0 for trial in shown],
-                marker,
-                color=colour,
-                alpha=0.7,
-            )
-        scale(axis, "x", name)
-    for axis in axes[len(names) :]:
-        axis.set_axis_off()
-    axes[0].set_ylabel(f"{record.objective.capitalize()} to target")
-    _plots.log_axis(axes[0], "y")
-    slices = _plots.finish(
-        "tuning-slices",
-        "Slices through all search trials. A cross missed or was pruned, and stands at its penalised cost.",
-        figure,
-    )
-    strongest = None
-    if record.interactions:
-        one, other = record.interactions[0].settings
-        figure, (axis,) = _plots.canvas(2.6)
-        dots = axis.scatter(
-            *([trial.settings[name] for trial in trials] for name in (one, other)),
-            c=[trial.cost or 0 for trial in trials],
-            cmap="viridis_r",
-            norm=LogNorm(),
-        )  # type: ignore[misc]
-        scale(axis, "x", one)
-        scale(axis, "y", other)
-        _plots.log_axis(
-            figure.colorbar(dots, label=f"{record.objective.capitalize()}, misses penalised").ax, "y"
-        )
-        strongest = _plots.finish("tuning-pair", "The pair that interacts most.", figure)
-    return join(
-        table(
-            "tuning-importance",
-            "Importance of each setting among the best quarter of trials (PED-ANOVA), with bootstrap intervals.",
-            ["Setting", "Share (%)", "95% interval"],
-            rows,
-        ),
-        slices,
-        table(
-            "tuning-interactions",
-            "Pairwise interactions: the variance in log cost that a pair explains beyond its two settings, on held-out trials.",
-            ["Pair", "Share (%)"],
-            pairs,
-        ),
-        strongest,
     )

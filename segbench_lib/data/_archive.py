@@ -35,15 +35,11 @@ def unpack(archive: Path, folder: Path) -> None:
                     with zipped.open(member) as packed, (folder / path).open("xb") as file:
                         shutil.copyfileobj(packed, file)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise DamagedArchive(
-            f"{archive} is truncated or is not a zip ({error}). Download it again."
-        ) from None
+        raise DamagedArchive(f"{archive} is truncated or is not a zip ({error}). Download it again.") from None
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise InputError(f"{archive} holds {Path(error.filename).name} twice. Unpack it yourself.") from None
     except (RuntimeError, NotImplementedError) as error:  # a password, or Windows' Deflate64
-        raise InputError(
-            f"Cannot unpack {archive} ({error}). Unpack it yourself and give the folder."
-        ) from None
+        raise InputError(f"Cannot unpack {archive} ({error}). Unpack it yourself and give the folder.") from None
 
 
 class DamagedArchive(InputError):

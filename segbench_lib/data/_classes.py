@@ -50,9 +50,7 @@ def class_tables(layout: Layout, params: Params) -> list[Table]:
             if path.is_file():
                 return [Table(path.name, read_table(path), False)]
         known = ["auto", "data", *TAG_SETS]
-        raise InputError(
-            f"classes={params.classes} is no file and no known set. {suggest(params.classes, known)}"
-        )
+        raise InputError(f"classes={params.classes} is no file and no known set. {suggest(params.classes, known)}")
     if layout.listed_classes:
         names = {tag.colour: tag.name for tag in TAG_SETS["carla23"]}
         tags = [Tag(names.get(tag.colour, ""), tag.id, tag.colour) for tag in layout.listed_classes]
@@ -93,9 +91,7 @@ def decide(
             f"{some(map(_text, pixels))}. Check the settings masks, mask_encoding, classes and ignore."
         )
 
-    unknown = [
-        key for key, _ in pixels.most_common() if key not in tags and key not in skipped and key != void
-    ]
+    unknown = [key for key, _ in pixels.most_common() if key not in tags and key not in skipped and key != void]
     unknown_pixels = sum(pixels[key] for key in unknown)
     if unknown:
         example = next(first_seen[value] for value in found if keys[value] == unknown[0])
@@ -191,21 +187,14 @@ def _coverage(tags: dict[Key, Tag], pixels: Counter[Key], void: int | None = Non
 
 
 def _from_tables(
-    tables: list[Table],
-    pixels: Counter[Key],
-    void: int | None,
-    encoding: str,
-    params: Params,
-    notes: list[str],
+    tables: list[Table], pixels: Counter[Key], void: int | None, encoding: str, params: Params, notes: list[str]
 ) -> dict[Key, Tag]:
     table = max(tables, key=lambda table: _coverage(_keyed(table.tags, encoding), pixels, void))
     tags = _keyed(table.tags, encoding)
     if list(tags) == [0, 1] and set(pixels) == {0, 255}:
         tags = {0: tags[0], 255: tags[1]}
     if params.classes == "study" and encoding != "colour" and _carla_ids(pixels)[0] in ("carla29", "carla30"):
-        raise InputError(
-            "The masks hold CARLA's 29 tags, which the study's classes do not fit. Set classes=auto."
-        )
+        raise InputError("The masks hold CARLA's 29 tags, which the study's classes do not fit. Set classes=auto.")
     if table.is_guess and (share := _coverage(tags, pixels, void)) < 0.5:
         raise InputError(
             f"{table.title} explains only {share:.0%} of the mask pixels, read as {_ENCODINGS[encoding]} "
@@ -213,9 +202,7 @@ def _from_tables(
             "with --set classes=FILE, or take the classes from the masks with --set classes=data."
         )
     by_order = encoding != "colour" and table.tags[0].id is None
-    notes.append(
-        f"Took the classes from {table.title}{', numbered in its order' * by_order} (setting: classes)."
-    )
+    notes.append(f"Took the classes from {table.title}{', numbered in its order' * by_order} (setting: classes).")
     return {key: tag for key, tag in tags.items() if key != void or fold(tag.name) not in ("void", "ignore")}
 
 
@@ -244,9 +231,7 @@ def _carla_colours(pixels: Counter[Key]) -> list[str]:
     palettes = {name: _keyed(TAG_SETS[name], "colour") for name in CARLA_SETS}
     best = max(palettes, key=lambda name: _coverage(palettes[name], pixels))
     # Black and pure red or blue are in every hand-made palette.
-    telling = [
-        key for key in pixels if key in palettes[best] and isinstance(key, tuple) and set(key) - {0, 255}
-    ]
+    telling = [key for key in pixels if key in palettes[best] and isinstance(key, tuple) and set(key) - {0, 255}]
     share = _coverage(palettes[best], pixels)
     return [best] if share >= 0.8 and len(telling) >= (2 if share == 1 else 3) else []
 

@@ -58,9 +58,7 @@ class Dataset:
         labels = np.empty((len(numbers), height, width), np.uint8)
         for at, number in enumerate(numbers):
             frame, _, top, left = self._crops[split][max(number, 0)]
-            image, label = (
-                plane[top : top + height, left : left + width] for plane in self._store.frame(frame)
-            )
+            image, label = (plane[top : top + height, left : left + width] for plane in self._store.frame(frame))
             if label.shape != (height, width):  # a frame smaller than the crop
                 images[at], labels[at] = 0, IGNORE
             images[at, : label.shape[0], : label.shape[1]] = image
@@ -119,9 +117,7 @@ def export_crops(dataset: Dataset) -> Path:
     def build(folder: Path) -> None:
         def write(item: tuple[str, int]) -> None:
             images, labels = dataset.batch(item[0], [item[1]])
-            mask = np.where(
-                labels[0, ..., None] == IGNORE, np.array(unused, np.uint8), dataset.colours(labels[0])
-            )
+            mask = np.where(labels[0, ..., None] == IGNORE, np.array(unused, np.uint8), dataset.colours(labels[0]))
             for pixels, file in zip((images[0], mask), crop_files(dataset, *item), strict=True):
                 Image.fromarray(pixels).save(folder / file, compress_level=3)
 
@@ -133,11 +129,7 @@ def export_crops(dataset: Dataset) -> Path:
             files = [crop_files(dataset, split, at) for at in range(count)]
             images, masks = ([f"{name}/{pair[side]}" for pair in files] for side in (0, 1))
             splits[split] = {"images": images, "masks": masks, "count": count}
-        config = {
-            "image_height": info.crop_height,
-            "image_width": info.crop_width,
-            "num_classes": len(colours),
-        }
+        config = {"image_height": info.crop_height, "image_width": info.crop_width, "num_classes": len(colours)}
         listing = {"config": config, "classes": list(colours), "splits": splits}
         write_json(folder / FILE_NAME, listing | {"total_samples": sum(info.samples.values())})
 

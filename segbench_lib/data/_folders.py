@@ -24,9 +24,7 @@ def built_once(folder: Path, build: Callable[[Path], object]) -> Path:
     if folder.is_dir():
         return folder
     partial = folder.with_name(f".{folder.name}.partial")
-    with locked(
-        folder.with_name(f".{folder.name}.lock"), _WAIT_S, f"Another command is still building {folder}."
-    ):
+    with locked(folder.with_name(f".{folder.name}.lock"), _WAIT_S, f"Another command is still building {folder}."):
         if not folder.is_dir():
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()

@@ -37,9 +37,7 @@ def fetch(reference: str, downloads: Path) -> Path:
         except DamagedArchive:
             whole.unlink()
             archive.unlink()
-            raise RunError(
-                f"What Kaggle sent for {reference} is not a whole zip. Run the command again."
-            ) from None
+            raise RunError(f"What Kaggle sent for {reference} is not a whole zip. Run the command again.") from None
 
     folder = built_once(home / "files", build)
     (home / ".segbench").touch()
@@ -64,9 +62,7 @@ def _download(reference: str, home: Path) -> None:
             if status != 429 and status < 500:
                 raise InputError(f"{_refusal(reference, status, signed_in)}\n{by_hand}") from None
             if attempt == ATTEMPTS:
-                raise RunError(
-                    f"Kaggle answered {status} {ATTEMPTS} times. Try again later.\n{by_hand}"
-                ) from None
+                raise RunError(f"Kaggle answered {status} {ATTEMPTS} times. Try again later.\n{by_hand}") from None
             asked = error.response.headers.get("Retry-After", "") if error.response is not None else ""
             pause_s = min(float(asked), _MAX_PAUSE_S) if asked.isdecimal() else pause_s
             print(f"Kaggle answered {status}. Trying again in {pause_s:.0f} s.", file=sys.stderr)

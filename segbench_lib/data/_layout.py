@@ -64,11 +64,7 @@ def find_pairs(source: Source, params: Params) -> Layout:
         )
     listed = _voc_lists(source.folder, layout.other_files)
     layout.pairs = [
-        Pair(
-            str(image),
-            str(mask),
-            listed.get(fold(image.stem)) or split_of(image.parent) or split_of(mask.parent),
-        )
+        Pair(str(image), str(mask), listed.get(fold(image.stem)) or split_of(image.parent) or split_of(mask.parent))
         for image, mask in sorted(pairing.pairs, key=lambda pair: str(pair[0]))
     ]
     first = layout.pairs[0]
@@ -103,9 +99,7 @@ def _walk(root: Path) -> list[PurePath]:
         relative = PurePath(folder).relative_to(root)
         files += [relative / name for name in sorted(names) if not name.startswith(".")]
         if len(files) > MAX_FILES:
-            raise InputError(
-                f"{root} holds more than the limit of {MAX_FILES:,} files. Give a folder inside it."
-            )
+            raise InputError(f"{root} holds more than the limit of {MAX_FILES:,} files. Give a folder inside it.")
     return files
 
 
@@ -136,14 +130,9 @@ def _read_study_list(layout: Layout, file: PurePath) -> bool:
         """Its paths start at the folder where the study ran, which may lie above the file."""
         parts = PurePath(str(path).replace("\\", "/").lstrip("/")).parts
         for start in range(len(parts)):
-            if (
-                ".." not in parts[start:]
-                and (root / (found := file.parent.joinpath(*parts[start:]))).is_file()
-            ):
+            if ".." not in parts[start:] and (root / (found := file.parent.joinpath(*parts[start:]))).is_file():
                 return str(found)
-        raise InputError(
-            f"{root / file} lists {path}, which is not there. Restore it, or take it off the list."
-        )
+        raise InputError(f"{root / file} lists {path}, which is not there. Restore it, or take it off the list.")
 
     for name, images, masks in listed:
         pairing = pair_up(root, *([PurePath(find(path)) for path in side] for side in (images, masks)))

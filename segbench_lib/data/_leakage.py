@@ -26,9 +26,7 @@ def measure_leakage(store: Store, dealt: dict[str, list[Crop]], height: int, wid
     sharing = float(np.mean([origin[crop[0]] in trained for crop in dealt["test"]]))
     sizes = [(frame.height, frame.width) for frame in frames]
     train, test = (sorted({crop[0] for crop in dealt[name]}) for name in ("train", "test"))
-    thumbnails = np.memmap(store.folder / "thumbnails.bin", np.uint8, "r").reshape(
-        -1, THUMBNAIL[0] * THUMBNAIL[1]
-    )
+    thumbnails = np.memmap(store.folder / "thumbnails.bin", np.uint8, "r").reshape(-1, THUMBNAIL[0] * THUMBNAIL[1])
     return Leakage(
         test_pixels_in_train=None if ready_made and sharing else shared_pixels(dealt, sizes, height, width),
         test_crops_sharing_frame=sharing,
@@ -36,9 +34,7 @@ def measure_leakage(store: Store, dealt: dict[str, list[Crop]], height: int, wid
     )
 
 
-def shared_pixels(
-    dealt: dict[str, list[Crop]], sizes: list[tuple[int, int]], height: int, width: int
-) -> float:
+def shared_pixels(dealt: dict[str, list[Crop]], sizes: list[tuple[int, int]], height: int, width: int) -> float:
     """The share of test pixels that lie inside a training crop of the same frame."""
     corners = defaultdict(list)
     for frame, _, top, left in dealt["train"]:

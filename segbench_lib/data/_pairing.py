@@ -10,15 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from segbench_lib._errors import InputError, some
-from segbench_lib.data._names import (
-    camel_words,
-    fine_words,
-    says_aside,
-    says_image,
-    says_mask,
-    split_of,
-    words,
-)
+from segbench_lib.data._names import camel_words, fine_words, says_aside, says_image, says_mask, split_of, words
 from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS
 from segbench_lib.data._pictures import BadPicture, flat_values
 
@@ -48,18 +40,14 @@ def pair_up(root: Path, images: list[PurePath], masks: list[PurePath]) -> Pairin
             mask_ranks[mask.role] = _mask_rank(root / mask.path, mask.role)
         return mask_ranks[mask.role]
 
-    chosen = [
-        (_best(found[0], _image_rank, "images"), _best(found[1], mask_rank, "masks")) for found in buckets
-    ]
+    chosen = [(_best(found[0], _image_rank, "images"), _best(found[1], mask_rank, "masks")) for found in buckets]
     roles = {(image.role, mask.role) for image, mask in chosen}
     # sunny/rgb with rainy/seg, where other frames pair by rgb and seg alone, is two orphans and no pair.
     wrong = {(a, b) for a, b in roles if any(c < a and d < b for c, d in roles)}
     # Nor may a frame that lacks its mask fall back on an instance mask, or its image on a depth map.
     offered = [(image, mask) for found in buckets for image in found[0] for mask in found[1]]
     losers = {(image.role, mask.role) for image, mask in set(offered) - set(chosen)}
-    pairs = [
-        (image.path, mask.path) for image, mask in chosen if (image.role, mask.role) not in wrong | losers
-    ]
+    pairs = [(image.path, mask.path) for image, mask in chosen if (image.role, mask.role) not in wrong | losers]
     used = {path for pair in pairs for path in pair}
     others = {
         named.path

@@ -83,8 +83,7 @@ _CITYSCAPES_IDS = {
 
 TAG_SETS: dict[str, list[Tag]] = {
     "study": sorted(
-        (tag for tag in _numbered(_CARLA_23) if tag.name not in _NOT_IN_STUDY),
-        key=lambda tag: tag.colour or (),
+        (tag for tag in _numbered(_CARLA_23) if tag.name not in _NOT_IN_STUDY), key=lambda tag: tag.colour or ()
     ),
     "carla13": _numbered(_CARLA_13),
     "carla13-0.8": _numbered(_CARLA_13 | {"other": (72, 0, 90), "vehicle": (0, 0, 255)}),
@@ -92,8 +91,7 @@ TAG_SETS: dict[str, list[Tag]] = {
     "carla29": _numbered(_CARLA_29),
     "carla30": _numbered(_CARLA_29 | {"rock": (180, 130, 70)}),
     "cityscapes": [
-        Tag(name.replace("pedestrian", "person"), number, _CARLA_29[name])
-        for name, number in _CITYSCAPES_IDS.items()
+        Tag(name.replace("pedestrian", "person"), number, _CARLA_29[name]) for name, number in _CITYSCAPES_IDS.items()
     ],
 }
 CARLA_SETS = [name for name in TAG_SETS if name != "cityscapes"]

@@ -1,6 +1,5 @@
 """Decoding one image or one mask, whatever its file name claims."""
 
-import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
+from segbench_lib._host import core_count
 from segbench_lib.data._palettes import Colour
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".ppm", ".pgm"}
@@ -90,18 +90,14 @@ def read_image(path: Path, turn: bool = False) -> Image.Image:
         if image.mode.startswith("I"):  # convert() would clip 16 bits to white
             image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
         if image.mode == "F":
-            raise BadPicture(
-                "hold floating-point pixels of unknown range. Save them with 8 or 16 bits", str(path)
-            )
+            raise BadPicture("hold floating-point pixels of unknown range. Save them with 8 or 16 bits", str(path))
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def read_mask(path: Path, red_only: bool = False) -> Mask:
     with opened(path) as picture:
         if picture.format in ("JPEG", "MPO"):
-            raise BadPicture(
-                "are JPEG masks, whose compression smears labels. Export them again as PNG", str(path)
-            )
+            raise BadPicture("are JPEG masks, whose compression smears labels. Export them again as PNG", str(path))
         mode, (width, height) = picture.mode, picture.size
         palette = picture.getpalette() if mode == "P" else None
         pixels = _packed(picture)
@@ -152,10 +148,6 @@ def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
             yield pending.popleft().result()
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _packed(picture: Image.Image) -> np.ndarray:
     """One number a pixel."""
     if picture.mode in ("1", "LA"):
@@ -183,9 +175,7 @@ def _without_alpha(packed: np.ndarray, path: Path) -> np.ndarray:
 def _is_smeared(pixel_counts: np.ndarray, run_counts: np.ndarray) -> bool:
     """Many values that occur only as specks, along the edges of a few solid regions."""
     specks = pixel_counts < 1.5 * run_counts
-    return bool(
-        specks.sum() >= max(12, len(specks) / 2) and pixel_counts[specks].sum() < pixel_counts.sum() / 2
-    )
+    return bool(specks.sum() >= max(12, len(specks) / 2) and pixel_counts[specks].sum() < pixel_counts.sum() / 2)
 
 
 def _value(number: int, is_colour: bool, palette: list[int] | None) -> Value:

@@ -17,9 +17,7 @@ class PngCrops:
         for number in numbers:
             image, mask_file = crop_files(self._dataset, split, number)
             mask = read_mask(self._folder / mask_file)
-            table = np.array(
-                [self._labels.get(value.colour or (0, 0, 0), IGNORE) for value in mask.values], np.uint8
-            )
+            table = np.array([self._labels.get(value.colour or (0, 0, 0), IGNORE) for value in mask.values], np.uint8)
             images.append(np.asarray(read_image(self._folder / image)))
             labels.append(table[mask.positions])
         return np.stack(images), np.stack(labels)

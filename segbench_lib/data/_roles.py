@@ -36,9 +36,7 @@ def _matching(root: Path, files: list[PurePath], key: str, pattern: str | None) 
         return None
     wanted = fold(pattern.removeprefix(f"{root}/").removeprefix("./").rstrip("/"))
     found = [file for file in files if f"/{wanted}/" in f"/{fold(str(file))}"] or [
-        file
-        for file in files
-        if any(fnmatch.fnmatchcase(fold(text), wanted) for text in (str(file), file.name))
+        file for file in files if any(fnmatch.fnmatchcase(fold(text), wanted) for text in (str(file), file.name))
     ]
     if not found:
         raise InputError(
@@ -68,9 +66,7 @@ def _guess_masks(root: Path, files: list[PurePath]) -> set[PurePath]:
             for part in (file.stem, *reversed(file.parent.parts))
         ]
         hints = [
-            any(map(says_mask, level))
-            for level in levels
-            if any(map(says_mask, level)) or any(map(says_image, level))
+            any(map(says_mask, level)) for level in levels if any(map(says_mask, level)) or any(map(says_image, level))
         ]
         try:
             flat = flat_values(root / file) is not None

@@ -53,9 +53,7 @@ class _Canvas:
         self.image, self.labels = Image.new("RGB", self.size), Image.new("L", self.size)
         self.horizon, self.centre = random.uniform(0.4, 0.55), random.uniform(0.35, 0.65)
 
-    def paint(
-        self, name: str, colour: Sequence[float], points: Sequence[float], shape: str = "rectangle"
-    ) -> None:
+    def paint(self, name: str, colour: Sequence[float], points: Sequence[float], shape: str = "rectangle") -> None:
         scaled = [value * self.size[at % 2] for at, value in enumerate(points)]
         tint = np.asarray(colour) * self.random.uniform(0.88, 1.12) + self.random.normal(0, 4, 3)
         getattr(ImageDraw.Draw(self.image), shape)(scaled, fill=tuple(tint.clip(0, 255).astype(int).tolist()))
@@ -130,27 +128,15 @@ def _draw_skyline(canvas: _Canvas, bridge: bool) -> None:
             canvas.paint(name, colour, (x, base - 0.05, x + 0.28, base + 0.04))
     for _ in range(random.integers(2, 6)):
         x, radius = random.uniform(0, 1), random.uniform(0.04, 0.1)
-        canvas.paint(
-            "vegetation", (60, 105, 50), (x - radius, base - 3 * radius, x + radius, base), "ellipse"
-        )
+        canvas.paint("vegetation", (60, 105, 50), (x - radius, base - 3 * radius, x + radius, base), "ellipse")
 
 
 def _draw_street_life(canvas: _Canvas) -> None:
     random = canvas.random
-    kinds = ["vehicle"] * random.integers(1, 4) + [
-        "traffic sign",
-        "traffic light",
-        "pedestrian",
-        "static",
-        "dynamic",
-    ]
+    kinds = ["vehicle"] * random.integers(1, 4) + ["traffic sign", "traffic light", "pedestrian", "static", "dynamic"]
     kinds = [kind for kind in kinds if kind == "vehicle" or random.random() < 0.6]
     for nearness, kind in sorted((random.uniform(0.2, 0.8), kind) for kind in kinds):
-        side = (
-            random.uniform(-0.35, 0.35)
-            if kind == "vehicle"
-            else random.choice([-1, 1]) * random.uniform(0.6, 0.8)
-        )
+        side = random.uniform(-0.35, 0.35) if kind == "vehicle" else random.choice([-1, 1]) * random.uniform(0.6, 0.8)
         (x, y), unit, colour = canvas.at(side, nearness), nearness / 10, canvas.any_colour()
         if kind == "vehicle":
             canvas.paint(kind, colour, (x - 1.8 * unit, y - 2 * unit, x + 1.8 * unit, y - 0.4 * unit))
@@ -160,10 +146,7 @@ def _draw_street_life(canvas: _Canvas) -> None:
         elif kind == "pedestrian":
             canvas.paint(kind, colour, (x - 0.35 * unit, y - 3 * unit, x + 0.35 * unit, y))
             canvas.paint(
-                kind,
-                (200, 160, 130),
-                (x - 0.3 * unit, y - 3.8 * unit, x + 0.3 * unit, y - 3 * unit),
-                "ellipse",
+                kind, (200, 160, 130), (x - 0.3 * unit, y - 3.8 * unit, x + 0.3 * unit, y - 3 * unit), "ellipse"
             )
         elif kind in ("static", "dynamic"):
             shape = "rectangle" if kind == "static" else "ellipse"

@@ -16,9 +16,7 @@ def show_samples(dataset: Dataset, split: str = "train", count: int = 5) -> None
 
     numbers = np.unique(np.linspace(0, dataset.size(split) - 1, count).astype(int)).tolist()
     images, labels = dataset.batch(split, numbers)
-    _, axes = plt.subplots(
-        2, len(numbers), figsize=(2.2 * len(numbers), 3.6), squeeze=False, layout="constrained"
-    )
+    _, axes = plt.subplots(2, len(numbers), figsize=(2.2 * len(numbers), 3.6), squeeze=False, layout="constrained")
     for axis, picture in zip(axes.flat, [*images, *dataset.colours(labels)], strict=True):
         axis.imshow(picture, interpolation="nearest")
         axis.set_axis_off()

@@ -59,9 +59,7 @@ def split_crops(crops: list[Crop], seed: int) -> dict[str, list[Crop]]:
     return {"train": train, "val": val, "test": test}
 
 
-def split_frames(
-    frames: dict[int, Frame], given: dict[int, str], in_blocks: bool, seed: int
-) -> dict[int, str]:
+def split_frames(frames: dict[int, Frame], given: dict[int, str], in_blocks: bool, seed: int) -> dict[int, str]:
     """The split of each frame. Given ones are kept, and a missing split is cut from the rest."""
     pool = [number for number in frames if given.get(number, "train") == "train"]
     if in_blocks:
@@ -87,9 +85,7 @@ def _splits_file(store: Store, params: Params) -> SplitsFile:
         notes.append(f"Padded {small:,} frames smaller than the crop with ignored pixels.")
     sizes = [(frame.height, frame.width) for frame in index.frames]
     crops = [
-        crop
-        for crop in fix_crops(sizes, height, width, params.crops_per_frame, params.data_seed)
-        if crop[0] in frames
+        crop for crop in fix_crops(sizes, height, width, params.crops_per_frame, params.data_seed) if crop[0] in frames
     ]
 
     given = {number: frame.given_split for number, frame in frames.items() if frame.given_split}

@@ -92,7 +92,10 @@ class Store:
         return Store, (self.folder,)  # a spawned loader worker maps the files itself
 
     def __repr__(self) -> str:
-        size = f"{len(self.index.frames):,} frames in {len(self.index.classes)} classes, {self.pixel_count * 4 / 2**20:,.0f} MiB."
+        size = (
+            f"{len(self.index.frames):,} frames in {len(self.index.classes)} classes,"
+            f" {self.pixel_count * 4 / 2**20:,.0f} MiB."
+        )
         return "\n".join([*self.index.notes, size])
 
 
@@ -131,9 +134,7 @@ def read_classes(layout: Layout, params: Params) -> Classes:
 
 def pair_sizes(layout: Layout) -> list[tuple[int, int, bool]]:
     root = layout.source.folder
-    return [
-        size for _, size in _each_pair(layout, lambda _, pair: pair_size(root / pair.image, root / pair.mask))
-    ]
+    return [size for _, size in _each_pair(layout, lambda _, pair: pair_size(root / pair.image, root / pair.mask))]
 
 
 def _is_sound(folder: Path) -> bool:
@@ -157,9 +158,7 @@ class _Survey:
         for value, count in zip(values, counts, strict=True):
             self.found[value] += count
             self.first_seen.setdefault(value, pair.mask)
-        return [
-            self._shared.setdefault(value, value) for value in values
-        ]  # one object a value keeps memory flat
+        return [self._shared.setdefault(value, value) for value in values]  # one object a value keeps memory flat
 
 
 @dataclass
@@ -177,12 +176,7 @@ def _write_store(folder: Path, layout: Layout, tables: list[Table], params: Para
             height, width = params.frame_height, max(1, round(width * params.frame_height / height))
         frames.append(
             Frame(
-                name=pair.image,
-                height=height,
-                width=width,
-                start=start,
-                labelled=False,
-                given_split=pair.given_split,
+                name=pair.image, height=height, width=width, start=start, labelled=False, given_split=pair.given_split
             )
         )
         start += height * width
@@ -205,11 +199,7 @@ def _write_store(folder: Path, layout: Layout, tables: list[Table], params: Para
             pixels = image.tobytes()
             _write_at(images.fileno(), pixels, 3 * frame.start)
             _write_at(labels.fileno(), positions.tobytes(), frame.start)
-            small = (
-                image.resize((THUMBNAIL[0] * 4, THUMBNAIL[1] * 4), Image.Resampling.NEAREST)
-                .reduce(4)
-                .convert("L")
-            )
+            small = image.resize((THUMBNAIL[0] * 4, THUMBNAIL[1] * 4), Image.Resampling.NEAREST).reduce(4).convert("L")
             _write_at(thumbnails.fileno(), small.tobytes(), number * small.width * small.height)
             return _Decoded(mask.values, mask.counts, hashlib.sha256(pixels).digest())
 
@@ -283,9 +273,6 @@ def _each_pair(layout: Layout, work: Callable[[int, Pair], T], title: str = "") 
     if problems:
         lines = []
         for problem, files in problems.items():
-            lines += [
-                f"These files in {layout.source.folder} {problem}:",
-                *(f"  {file}" for file in files[:5]),
-            ]
+            lines += [f"These files in {layout.source.folder} {problem}:", *(f"  {file}" for file in files[:5])]
             lines += ["  and more"] * (len(files) > 5)
         raise InputError("\n".join(lines))

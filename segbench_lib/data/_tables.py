@@ -30,9 +30,7 @@ Row = tuple[int, list[str]]  # a line's number, and its cells
 def find_tables(root: Path, files: list[PurePath]) -> list[PurePath]:
     """Class tables among a dataset's files, outermost first."""
     named = [file for file in files if _FILE_NAME.fullmatch(file.name.lower())]
-    return sorted(
-        (file for file in named if not _lists_pictures(root / file)), key=lambda file: len(file.parts)
-    )
+    return sorted((file for file in named if not _lists_pictures(root / file)), key=lambda file: len(file.parts))
 
 
 def read_table(path: Path) -> list[Tag]:
@@ -50,9 +48,7 @@ def read_table(path: Path) -> list[Tag]:
 
     shapes = Counter(shape(tag) for _, tag in read if tag)
     if not shapes:
-        raise InputError(
-            f"{path} lists no classes. Correct it, or take them from the masks with --set classes=data."
-        )
+        raise InputError(f"{path} lists no classes. Correct it, or take them from the masks with --set classes=data.")
     usual = max(shapes, key=lambda found: (shapes[found], found))
     good = [(line, tag) for line, tag in read if tag and shape(tag) == usual]
     cells_at = dict(rows)
@@ -87,9 +83,7 @@ def _rows(text: str) -> list[Row]:
         for number, line in enumerate(text.split("\n"), 1)
         if line.strip(' \t\xa0,;|"') and not re.match(r'\s*"?(sep=|//|#(?![0-9a-fA-F]{6}\b))', line)
     ]
-    delimiter = next(
-        (sign for sign in "\t;|:," if sum(sign in line for _, line in lines) > len(lines) / 2), "\t"
-    )
+    delimiter = next((sign for sign in "\t;|:," if sum(sign in line for _, line in lines) > len(lines) / 2), "\t")
     rows = []
     for number, line in lines:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))

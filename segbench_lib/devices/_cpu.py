@@ -12,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from segbench_lib._host import core_count
 from segbench_lib.devices._device import Device, Found, MemoryUse, conv_relu, local_rank, tool_output
 from segbench_lib.records._result import Recipe
 
@@ -72,10 +73,7 @@ class Cpu(Device):
             feed="resident",
             compiler="inductor" if compiled else None,
         )
-        recipes = [
-            lean,
-            lean.but(label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False),
-        ]
+        recipes = [lean, lean.but(label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False)]
         if "bf16" in self.precisions:
             recipes.insert(0, lean.but(label="bf16, rewritten", precision="bf16"))
         return recipes
@@ -93,12 +91,7 @@ class Cpu(Device):
             resource.setrlimit(resource.RLIMIT_DATA, before)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        signs = (
-            "can't allocate memory",
-            "Cannot allocate memory",
-            "bad_alloc",
-            "could not create a primitive",
-        )
+        signs = ("can't allocate memory", "Cannot allocate memory", "bad_alloc", "could not create a primitive")
         return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
 
 
@@ -114,15 +107,7 @@ def _conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def processor_name() -> str:
-    return (
-        _cpu_info("model name")
-        or tool_output("sysctl", "-n", "machdep.cpu.brand_string")
-        or platform.machine()
-    )
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _cpu_info("model name") or tool_output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
 
 
 def _cpu_info(key: str) -> str:

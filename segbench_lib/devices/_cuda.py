@@ -7,16 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segbench_lib.devices._device import (
-    Device,
-    Found,
-    MemoryUse,
-    Meter,
-    NoMeter,
-    conv_relu,
-    local_rank,
-    tool_output,
-)
+from segbench_lib.devices._device import Device, Found, MemoryUse, Meter, NoMeter, conv_relu, local_rank, tool_output
 from segbench_lib.records._result import Recipe
 
 # NVML's reasons for a lowered clock: power cap, hardware slow-down, both thermal limits and the power brake.
@@ -30,14 +21,10 @@ class Cuda(Device):
         super().__init__(name)
         self.torch_device = torch.device("cuda", _index(name) + (local_rank() or 0))
         torch.cuda.set_device(self.torch_device)
-        torch.zeros(
-            1, device=self.torch_device
-        )  # a busy card, or one that this build lacks kernels for, fails here
+        torch.zeros(1, device=self.torch_device)  # a busy card, or one that this build lacks kernels for, fails here
         self._properties = torch.cuda.get_device_properties(self.torch_device)
         self.hardware, self.capacity_bytes = self._properties.name, self._properties.total_memory
-        self.precisions = (
-            ("fp32", "tf32", "bf16", "fp16") if self._properties.major >= 8 else ("fp32", "fp16")
-        )
+        self.precisions = ("fp32", "tf32", "bf16", "fp16") if self._properties.major >= 8 else ("fp32", "fp16")
 
     @staticmethod
     def find(name: str) -> Found:
@@ -55,9 +42,7 @@ class Cuda(Device):
             cause = "was built without CUDA. Delete .venv and run `make install` on this host, or install a CUDA build"
         else:
             cause = f"needs a driver for CUDA {torch.version.cuda}. Update the driver, or install a build for yours"
-        return Found(
-            f"nvidia-smi sees a card, but torch {torch.__version__} {cause} from pytorch.org.", True, lacks
-        )
+        return Found(f"nvidia-smi sees a card, but torch {torch.__version__} {cause} from pytorch.org.", True, lacks)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
@@ -92,9 +77,7 @@ class Cuda(Device):
         # These have not been timed on a card, so they are used only where `autotune` finds them faster.
         lean = stock.but(label="rewritten", skip_bias=True, pad_channels=True, fold_norm=True)
         fused = lean.but(label="rewritten, fused ReLU", fuse_relu=True)
-        graphs = (
-            [fused.but(label="rewritten, fused ReLU, CUDA graphs", graphs=True)] if stock.compiler else []
-        )
+        graphs = [fused.but(label="rewritten, fused ReLU, CUDA graphs", graphs=True)] if stock.compiler else []
         return [stock, lean, fused, *graphs]
 
     def apply(self, recipe: Recipe) -> dict[str, bool | str]:

@@ -61,9 +61,7 @@ class Device(ABC):
         self.name = name
 
     def __repr__(self) -> str:
-        return (
-            f"{self.name}: {self.hardware}, {self.capacity_bytes / 2**30:.1f} GiB, torch {torch.__version__}"
-        )
+        return f"{self.name}: {self.hardware}, {self.capacity_bytes / 2**30:.1f} GiB, torch {torch.__version__}"
 
     @staticmethod
     @abstractmethod

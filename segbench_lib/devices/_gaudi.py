@@ -49,8 +49,7 @@ class Gaudi(Device):
         if importlib.util.find_spec("habana_frameworks") is None:
             if not modules:
                 return Found(
-                    "hl-smi finds no Gaudi, and habana_frameworks is not installed.",
-                    lacks="habana_frameworks",
+                    "hl-smi finds no Gaudi, and habana_frameworks is not installed.", lacks="habana_frameworks"
                 )
             return Found(
                 "hl-smi sees a card, but this Python lacks habana_frameworks. Use Intel's environment: "
@@ -69,9 +68,7 @@ class Gaudi(Device):
                 card_is_idle=bool(modules),
             )
         if not cards:
-            return Found(
-                "Intel's bridge finds no card. Check the driver and HABANA_VISIBLE_MODULES.", bool(modules)
-            )
+            return Found("Intel's bridge finds no card. Check the driver and HABANA_VISIBLE_MODULES.", bool(modules))
         if (wanted := name.partition(":")[2]) and modules and wanted not in modules:
             return Found(f"hl-smi lists the module ids {', '.join(modules)}.")
         return Found(cards=cards)
@@ -85,9 +82,7 @@ class Gaudi(Device):
 
     def memory(self) -> MemoryUse:
         stats = self._hpu.memory_stats()
-        return MemoryUse(
-            stats["InUse"], max(stats["MaxInUse"], stats["InUse"]), stats["Limit"]
-        )  # a reset gives 0
+        return MemoryUse(stats["InUse"], max(stats["MaxInUse"], stats["InUse"]), stats["Limit"])  # a reset gives 0
 
     def reset_peak_memory(self) -> None:
         self._hpu.reset_peak_memory_stats()
@@ -118,15 +113,11 @@ class Gaudi(Device):
         """A product of one-hot rows: integer scatters fall back to the host here, and bincount waits for it."""
         ids = torch.arange(classes, dtype=torch.int32, device=labels.device).view(1, -1, 1)
         # fp32 counts exactly to 2**24, so each product covers a sixteenth of a crop.
-        truth, guess = (
-            (side.int().reshape(16 * len(side), 1, -1) == ids).float() for side in (labels, predictions)
-        )
+        truth, guess = ((side.int().reshape(16 * len(side), 1, -1) == ids).float() for side in (labels, predictions))
         return torch.bmm(truth, guess.transpose(1, 2)).int().sum(0)
 
     def meter(self) -> Meter:
-        visible = [
-            module for module in os.environ.get("HABANA_VISIBLE_MODULES", "").split(",") if module
-        ] or _modules()
+        visible = [module for module in os.environ.get("HABANA_VISIBLE_MODULES", "").split(",") if module] or _modules()
         if len(visible) == 1:
             return _Hlml(int(visible[0]))
         if os.environ.get("HLS_MODULE_ID") in visible and local_rank() is not None:
@@ -142,16 +133,10 @@ class Gaudi(Device):
             stats = dict(self._hpu.metrics.metric_global("cpu_fallback").stats())
         except AttributeError:  # not in every release of the bridge
             return []
-        return (
-            [f"Operations fell back to the host: {stats.get('FallbackOps')}."]
-            if stats.get("TotalNumber")
-            else []
-        )
+        return [f"Operations fell back to the host: {stats.get('FallbackOps')}."] if stats.get("TotalNumber") else []
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return super().is_out_of_memory(error) or (
-            "PT_DEVMEM" in str(error) and "Allocation failed" in str(error)
-        )
+        return super().is_out_of_memory(error) or ("PT_DEVMEM" in str(error) and "Allocation failed" in str(error))
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.HPU]

@@ -14,10 +14,7 @@ if TYPE_CHECKING:
 # name: the module and class, and the variables that must be set before torch is imported.
 BACKENDS: dict[str, tuple[str, dict[str, str]]] = {
     "cuda": ("_cuda.Cuda", {}),
-    "hpu-eager": (
-        "_gaudi.Gaudi",
-        {"PT_HPU_LAZY_MODE": "0", "PT_HPU_EAGER_ENABLE_GRADIENT_VIEW_LAYOUT_OPT": "1"},
-    ),
+    "hpu-eager": ("_gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "0", "PT_HPU_EAGER_ENABLE_GRADIENT_VIEW_LAYOUT_OPT": "1"}),
     "hpu-lazy": ("_gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "1"}),
     "cpu": ("_cpu.Cpu", {}),
 }
@@ -49,9 +46,7 @@ def _backend(name: str) -> "type[Device]":
         raise InputError(f"There is no device '{name}'. {hint}")
     location, variables = BACKENDS[family]
     if "torch" in sys.modules and any(os.environ.get(key) != value for key, value in variables.items()):
-        raise InputError(
-            f"{name} must be opened before torch is imported. Restart the kernel, and open it first."
-        )
+        raise InputError(f"{name} must be opened before torch is imported. Restart the kernel, and open it first.")
     os.environ.update(variables)
     # Intel's torch would load its bridge on import; the Gaudi back end loads it when asked instead.
     os.environ.setdefault("PT_HPU_AUTOLOAD", "0")

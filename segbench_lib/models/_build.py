@@ -17,11 +17,7 @@ from segbench_lib.models._segformer import SegFormer
 from segbench_lib.models._unet import UNet, UNetPlusPlus
 from segbench_lib.records._result import ModelInfo
 
-_BUILT_IN: dict[str, Callable[..., nn.Module]] = {
-    "unet": UNet,
-    "unetpp": UNetPlusPlus,
-    "segformer": SegFormer,
-}
+_BUILT_IN: dict[str, Callable[..., nn.Module]] = {"unet": UNet, "unetpp": UNetPlusPlus, "segformer": SegFormer}
 
 
 def build_model(name: str, classes: int, width: int | None = None, seed: int = 0) -> nn.Module:
@@ -29,7 +25,7 @@ def build_model(name: str, classes: int, width: int | None = None, seed: int = 0
 
     Weights are drawn on the CPU, so one seed gives every device the same start.
     """
-    builder = _BUILT_IN.get(name) or _import_builder(name)
+    builder: Callable[..., nn.Module] = _BUILT_IN.get(name) or _import_builder(name)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = builder(classes, width) if name in _BUILT_IN and width else builder(classes)
@@ -51,9 +47,7 @@ def describe(name: str, model: nn.Module, classes: int, height: int, width: int)
             raise InputError(f"model={name} fails on images of shape {list(images.shape)}: {error}") from None
         expected = [2, classes, height, width]
         if not isinstance(logits, Tensor) or list(logits.shape) != expected:
-            found = (
-                f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            )
+            found = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise InputError(
                 f"model={name} gives {found} for images of shape {list(images.shape)}. It must give one tensor "
                 f"of logits of shape {expected}: batch, classes, height, width."
@@ -96,6 +90,4 @@ def _import_builder(name: str) -> Callable[[int], nn.Module]:
             f"Cannot load model={name}: {error}. The module must lie in the current folder or on PYTHONPATH."
         ) from None
     keyword = next((key for key in ("num_classes", "classes", "n_classes") if key in accepted), None)
-    return lambda classes: (
-        function(**{keyword: classes}) if keyword else function(*[classes][: len(accepted)])
-    )
+    return lambda classes: function(**{keyword: classes}) if keyword else function(*[classes][: len(accepted)])

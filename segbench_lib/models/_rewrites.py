@@ -49,11 +49,7 @@ class _FoldedUnit(nn.Module):
 
 def folded(model: nn.Module, dtype: torch.dtype, conv_relu: ConvRelu | None = None) -> nn.Module:
     """A copy for inference. `refresh` brings it up to date without invalidating what was compiled from it."""
-    units = {
-        id(unit): _FoldedUnit(unit, dtype, conv_relu)
-        for unit in model.modules()
-        if isinstance(unit, ConvUnit)
-    }
+    units = {id(unit): _FoldedUnit(unit, dtype, conv_relu) for unit in model.modules() if isinstance(unit, ConvUnit)}
     twin = copy.deepcopy(model, units).eval().requires_grad_(False)
     for layer in twin.modules():
         if isinstance(layer, nn.ConvTranspose2d | Head):
@@ -77,6 +73,4 @@ def _fold(unit: ConvUnit) -> tuple[Tensor, Tensor]:
     assert conv.bias is not None and norm.running_mean is not None and norm.running_var is not None
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
     weight = conv.weight * scale.view(-1, 1, 1, 1)
-    return padded(weight, 1) if unit.pad_channels else weight, (
-        conv.bias - norm.running_mean
-    ) * scale + norm.bias
+    return padded(weight, 1) if unit.pad_channels else weight, (conv.bias - norm.running_mean) * scale + norm.bias

@@ -22,11 +22,7 @@ class _Block(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm, self.mix_norm = nn.LayerNorm(wide), nn.LayerNorm(wide)
-        self.query, self.key_value, self.out = (
-            nn.Linear(wide, wide),
-            nn.Linear(wide, 2 * wide),
-            nn.Linear(wide, wide),
-        )
+        self.query, self.key_value, self.out = (nn.Linear(wide, wide), nn.Linear(wide, 2 * wide), nn.Linear(wide, wide))
         self.reduce = nn.Conv2d(wide, wide, reduction, stride=reduction) if reduction > 1 else None
         self.reduce_norm = nn.LayerNorm(wide) if reduction > 1 else nn.Identity()
         self.widen, self.narrow = nn.Linear(wide, 4 * wide), nn.Linear(4 * wide, wide)
@@ -49,9 +45,7 @@ class SegFormer(nn.Module):
         super().__init__()
         widths, decoder = [width * heads for heads in _HEADS], min(256, 8 * width)
         self.patches = nn.ModuleList(
-            nn.Conv2d(inputs, wide, 3, stride=2, padding=1)
-            if stage
-            else nn.Conv2d(3, wide, 7, stride=4, padding=3)
+            nn.Conv2d(inputs, wide, 3, stride=2, padding=1) if stage else nn.Conv2d(3, wide, 7, stride=4, padding=3)
             for stage, (inputs, wide) in enumerate(zip([3, *widths], widths, strict=False))
         )
         self.stages = nn.ModuleList(
@@ -63,9 +57,7 @@ class SegFormer(nn.Module):
             for wide, heads, reduction in zip(widths, _HEADS, _REDUCTIONS, strict=True)
         )
         self.project = nn.ModuleList(nn.Linear(wide, decoder) for wide in widths)
-        self.fuse = nn.Sequential(
-            nn.Conv2d(4 * decoder, decoder, 1, bias=False), nn.BatchNorm2d(decoder), nn.ReLU()
-        )
+        self.fuse = nn.Sequential(nn.Conv2d(4 * decoder, decoder, 1, bias=False), nn.BatchNorm2d(decoder), nn.ReLU())
         self.head = nn.Conv2d(decoder, classes, 1)
 
     def forward(self, images: Tensor) -> Tensor:

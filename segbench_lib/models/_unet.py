@@ -48,7 +48,5 @@ class UNetPlusPlus(nn.Module):
             rows.append([down(F.max_pool2d(rows[-1][0], 2) if rows else images)])
             for level in reversed(range(depth)):
                 node = f"{level}_{depth - level}"
-                rows[level].append(
-                    self.merge[node](torch.cat([self.up[node](rows[level + 1][-1]), *rows[level]], 1))
-                )
+                rows[level].append(self.merge[node](torch.cat([self.up[node](rows[level + 1][-1]), *rows[level]], 1)))
         return self.head(rows[0][-1])

@@ -40,9 +40,7 @@ class HardwareTable(Settings):
     def find(self, hardware: str) -> Card | None:
         """The first card one of whose `match` texts has all its words in the name that the device reports."""
         reported = set(_words(hardware))
-        return next(
-            (card for card in self.cards if any(set(_words(text)) <= reported for text in card.match)), None
-        )
+        return next((card for card in self.cards if any(set(_words(text)) <= reported for text in card.match)), None)
 
 
 def read_hardware(path: str | Path | None = None) -> HardwareTable:

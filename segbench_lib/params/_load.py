@@ -26,9 +26,7 @@ _TEXT_KEYS = ("data", "images", "masks", "classes", "hardware_table", "name")
 
 
 def load(
-    profile: str | Path = "quick",
-    overrides: Mapping[str, Any] | None = None,
-    workdir: str | Path | None = None,
+    profile: str | Path = "quick", overrides: Mapping[str, Any] | None = None, workdir: str | Path | None = None
 ) -> Params:
     """Settings from a profile's name or file, with `overrides` on top (dotted keys reach into sections)."""
     path = profile_path(profile)
@@ -138,15 +136,11 @@ def _read_profile(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{path} extends itself.")
     values = read_yaml(path)
     if str(values.get("format")).isdigit() and int(values["format"]) > PROFILE_FORMAT:
-        raise InputError(
-            f"{path} has format {values['format']}, newer than this segbench reads. Upgrade segbench."
-        )
+        raise InputError(f"{path} has format {values['format']}, newer than this segbench reads. Upgrade segbench.")
     if (base := values.pop("extends", None)) is None:
         return values
     beside = path.parent / str(base)
-    inherited = _read_profile(
-        beside.resolve() if beside.is_file() else profile_path(str(base)), (*seen, path)
-    )
+    inherited = _read_profile(beside.resolve() if beside.is_file() else profile_path(str(base)), (*seen, path))
     inherited.pop("name", None)
     return _merge(inherited, values)
 

@@ -79,9 +79,7 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     """A profile's settings. Build one with `load`."""
 
     format: Annotated[int, Field(ge=1, le=PROFILE_FORMAT)] = PROFILE_FORMAT
-    name: Annotated[
-        str, Field(min_length=1, max_length=100, pattern=r"^[^/\\.\x00-\x1f][^/\\\x00-\x1f]*$")
-    ] = "quick"
+    name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^/\\.\x00-\x1f][^/\\\x00-\x1f]*$")] = "quick"
     workdir: Path = Path()
     seeds: Several[Seed] = [1, 2, 3]
     recipes: Several[Literal["reference", "tuned"]] = ["reference", "tuned"]
@@ -104,9 +102,7 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
                 "Make crop_height and crop_width multiples of 16"
             )
         if uneven := [cards for cards in self.cards if self.batch_size % cards]:
-            raise ValueError(
-                f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it"
-            )
+            raise ValueError(f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it")
         return self
 
     @property

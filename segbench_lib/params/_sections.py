@@ -9,17 +9,13 @@ from segbench_lib.params._types import Count, ModelName, Positive, Settings, Sev
 
 
 def _halves_four_times(text: str) -> str:
-    if not re.fullmatch(r"\d{2,4}x\d{2,4}", text) or any(
-        int(side) % 16 or int(side) < 32 for side in text.split("x")
-    ):
+    if not re.fullmatch(r"\d{2,4}x\d{2,4}", text) or any(int(side) % 16 or int(side) < 32 for side in text.split("x")):
         raise ValueError("give HEIGHTxWIDTH in multiples of 16, from 32")
     return text
 
 
 Resolution = Annotated[str, AfterValidator(_halves_four_times)]
-Tunable = Literal[
-    "learning_rate", "batch_size", "weight_decay", "optimizer", "momentum", "warmup_epochs", "schedule"
-]
+Tunable = Literal["learning_rate", "batch_size", "weight_decay", "optimizer", "momentum", "warmup_epochs", "schedule"]
 
 
 class Sweep(Settings):
@@ -63,9 +59,7 @@ def _list_means_choices(value: Any) -> Any:
 
 
 class Tune(Settings):
-    space: Annotated[
-        dict[Tunable, Annotated[Dimension, BeforeValidator(_list_means_choices)]], Field(min_length=1)
-    ] = {
+    space: Annotated[dict[Tunable, Annotated[Dimension, BeforeValidator(_list_means_choices)]], Field(min_length=1)] = {
         "learning_rate": Dimension(low=1e-3, high=3e-2, log=True),
         "batch_size": Dimension(choices=[4, 8, 16]),
     }
@@ -93,9 +87,7 @@ class Environment(Settings):
     """How to start Python for one device."""
 
     python: str | None = None
-    variables: dict[
-        Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, BeforeValidator(str)]
-    ] = {}
+    variables: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, BeforeValidator(str)]] = {}
     setup: Annotated[list[str], BeforeValidator(_lines)] = []
 
 

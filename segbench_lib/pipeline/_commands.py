@@ -8,7 +8,7 @@ from segbench_lib._units import duration, plural
 from segbench_lib.data._source import check_exists
 from segbench_lib.params import Params
 from segbench_lib.params._hardware import read_hardware
-from segbench_lib.pipeline import _devices, _plan, _slurm, _stages, _tune
+from segbench_lib.pipeline import _devices, _plan, _queue, _slurm, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._render import render
 
@@ -24,12 +24,10 @@ def run(params: Params, stages: list[str]) -> int:
     try:
         params.results_folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(
-            f"Cannot create {params.results_folder}: {error.strerror}. Give another --workdir."
-        ) from None
+        raise InputError(f"Cannot create {params.results_folder}: {error.strerror}. Give another --workdir.") from None
     busy = f"Another segbench command is running in {params.results_folder}. Wait for it, or give another --workdir."
     with locked(params.results_folder / ".lock", 0, busy):
-        _slurm.refuse_if_queued(params)
+        _queue.refuse_if_queued(params)
         for stage in stages:
             _plan.save_settings(params, stage)
         if "report" in stages:
@@ -42,27 +40,18 @@ def run(params: Params, stages: list[str]) -> int:
 
 
 def _report(params: Params, devices: Findings) -> bool:
-    dataset, runs, folder = (
-        _stages.prepare(params, "report"),
-        _plan.plan(params, devices),
-        params.results_folder,
-    )
+    dataset, runs, folder = (_stages.prepare(params, "report"), _plan.plan(params, devices), params.results_folder)
     _plan.tidy(folder, _plan.current_keys(params, dataset), runs, devices)
     to_do = [run for run in runs if not (folder / f"results_{run.name}.json").exists()]
     if len(to_do) < len(runs):
-        print(
-            f"Skipping {plural(len(runs) - len(to_do), 'finished run')} whose settings, data and code are unchanged."
-        )
+        print(f"Skipping {plural(len(runs) - len(to_do), 'finished run')} whose settings, data and code are unchanged.")
     took_s: dict[tuple[str, str], float] = {}
     failed = 0
     for at, run in enumerate(to_do):
         # A run is expected to take as long as its like did, or else as the latest one.
-        left_s = sum(
-            took_s.get((later.device, later.recipe), [0.0, *took_s.values()][-1]) for later in to_do[at:]
-        )
+        left_s = sum(took_s.get((later.device, later.recipe), [0.0, *took_s.values()][-1]) for later in to_do[at:])
         print(
-            f"[{at + 1}/{len(to_do)}] {run.name}{f'; about {duration(left_s)} left in all' * bool(took_s)}",
-            flush=True,
+            f"[{at + 1}/{len(to_do)}] {run.name}{f'; about {duration(left_s)} left in all' * bool(took_s)}", flush=True
         )
         start = time.monotonic()
         if _stages.train(params, run, dataset):

@@ -15,9 +15,7 @@ def look_for(params: Params, names: list[str] | None, *also_needed: str) -> Find
     families = [*known, *dict.fromkeys(name.partition("-")[0] for name in known if "-" in name)]
     for key in (*params.environments, *(params.cluster.devices if params.cluster else ())):
         if key.partition(":")[0] not in families:
-            raise InputError(
-                f"The profile has an entry for '{key}', which is no device. {suggest(key, families)}"
-            )
+            raise InputError(f"The profile has an entry for '{key}', which is no device. {suggest(key, families)}")
     with ThreadPoolExecutor() as pool:
         answers = pool.map(lambda name: ask(params, name, "find", *also_needed), names or known)
         return dict(zip(names or known, answers, strict=True))
@@ -52,14 +50,10 @@ def choose(params: Params, *also_needed: str) -> Findings:
 def _choose_for_cluster(params: Params, *also_needed: str) -> Findings:
     """A login node has no cards, so only the environments can be checked."""
     if not params.devices:
-        raise InputError(
-            "With a cluster section, name the devices: `devices: [cuda, hpu-lazy]`, or DEVICES=."
-        )
+        raise InputError("With a cluster section, name the devices: `devices: [cuda, hpu-lazy]`, or DEVICES=.")
     for name, found in look_for(params, params.devices, *also_needed).items():
         if found["lacks"]:
-            raise InputError(
-                f"The environment for {name} lacks {found['lacks']}. Name another under `environments`."
-            )
+            raise InputError(f"The environment for {name} lacks {found['lacks']}. Name another under `environments`.")
     return {name: {} for name in params.devices}
 
 

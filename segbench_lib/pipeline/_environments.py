@@ -31,36 +31,17 @@ def python_command(params: Params, device: str | None) -> list[str]:
     default = "python" if environment.setup else sys.executable  # set-up lines usually activate one
     python = os.path.expanduser(Template(environment.python or default).safe_substitute(os.environ))  # noqa: PTH111
     # Only the set-up lines are shell text. Paths and values travel as arguments.
-    lines = [
-        "set -e",
-        *environment.setup,
-        'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"',
-        'exec env "$@"',
-    ]
-    variables = [
-        f"{key}={Template(value).safe_substitute(os.environ)}" for key, value in environment.variables.items()
-    ]
+    lines = ["set -e", *environment.setup, 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"', 'exec env "$@"']
+    variables = [f"{key}={Template(value).safe_substitute(os.environ)}" for key, value in environment.variables.items()]
     return ["bash", "-c", "\n".join(lines), str(_library_folder(params)), *variables, python]
 
 
 def ask(params: Params, device: str | None, question: str, *also_needed: str) -> dict[str, Any]:
     """Put a question to `segbench_lib._probe` in the device's environment."""
-    command = [
-        *python_command(params, device),
-        "-m",
-        "segbench_lib._probe",
-        question,
-        device or "",
-        *also_needed,
-    ]
+    command = [*python_command(params, device), "-m", "segbench_lib._probe", question, device or "", *also_needed]
     try:
         done = run(
-            command,
-            capture_output=True,
-            text=True,
-            stdin=DEVNULL,
-            timeout=_PROBE_TIMEOUT_S,
-            cwd=project_folder(),
+            command, capture_output=True, text=True, stdin=DEVNULL, timeout=_PROBE_TIMEOUT_S, cwd=project_folder()
         )
     except TimeoutExpired:
         raise InputError(f"The environment for {device} gave no answer in {_PROBE_TIMEOUT_S} s.") from None
@@ -69,9 +50,7 @@ def ask(params: Params, device: str | None, question: str, *also_needed: str) ->
             with contextlib.suppress(ValueError):
                 return _checked(json.loads(line), device)
     said = "\n  ".join(done.stderr.strip().splitlines()[-2:]) or f"It ended with status {done.returncode}."
-    raise InputError(
-        f"Python for {device} failed. Check its entry under `environments`, if it has one.\n  {said}"
-    )
+    raise InputError(f"Python for {device} failed. Check its entry under `environments`, if it has one.\n  {said}")
 
 
 def _checked(answer: dict[str, Any], device: str | None) -> dict[str, Any]:

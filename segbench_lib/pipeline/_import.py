@@ -6,9 +6,11 @@ from segbench_lib._files import digest, read_json, write_json
 from segbench_lib.params import Params
 from segbench_lib.records import _folder
 from segbench_lib.records._published import as_published, is_published
-from segbench_lib.records._result import Result
+from segbench_lib.records._result import Result, Stored
 from segbench_lib.records._sweep import SweepRecord
 from segbench_lib.records._tuning import TuningRecord
+
+_KINDS: dict[str, type[Stored]] = {"results": Result, "sweep": SweepRecord, "tuning": TuningRecord}
 
 
 def import_files(paths: list[Path], params: Params) -> None:
@@ -28,5 +30,5 @@ def _check(path: Path) -> tuple[str, object]:
         return "published", content
     keys = content if isinstance(content, dict) else {}
     kind = "sweep" if "points" in keys else "tuning" if "strategies" in keys else "results"
-    _folder.read(path, {"sweep": SweepRecord, "tuning": TuningRecord}.get(kind, Result))
+    _folder.read(path, _KINDS[kind])
     return kind, content

@@ -15,9 +15,7 @@ class KernelDied(RunError):
     pass
 
 
-def execute(
-    name: str, output: Path, parameters: dict[str, Any], python: list[str], quiet: bool = False
-) -> None:
+def execute(name: str, output: Path, parameters: dict[str, Any], python: list[str], quiet: bool = False) -> None:
     """Run `notebooks/<name>` and keep the executed copy. Callers judge success by the file it writes last."""
     import papermill
     from jupyter_client import AsyncKernelManager
@@ -37,9 +35,7 @@ def execute(
             """Needs no installed kernelspec, so a user's own `python3` cannot shadow the interpreter."""
 
             def __init__(self, **arguments: Any):
-                super().__init__(
-                    transport="ipc", ip=f"{sockets}/k", connection_file=f"{sockets}/k.json", **arguments
-                )
+                super().__init__(transport="ipc", ip=f"{sockets}/k", connection_file=f"{sockets}/k.json", **arguments)
 
             @property
             def kernel_spec(self) -> KernelSpec:
@@ -55,10 +51,7 @@ def execute(
 
         try:
             papermill.execute_notebook(
-                *(
-                    str(path).replace("{", "{{").replace("}", "}}")
-                    for path in (shipped("notebooks", name), output)
-                ),
+                *(str(path).replace("{", "{{").replace("}", "}}") for path in (shipped("notebooks", name), output)),
                 parameters,
                 kernel_name="python3",
                 kernel_manager_class=Manager,
@@ -76,9 +69,7 @@ def execute(
                 raise InputError(error.evalue) from None
             if error.ename == "KeyboardInterrupt":
                 raise KeyboardInterrupt from None
-            raise RunError(
-                error.evalue if error.ename == "RunError" else f"{error.ename}: {error.evalue}"
-            ) from None
+            raise RunError(error.evalue if error.ename == "RunError" else f"{error.ename}: {error.evalue}") from None
         except DeadKernelError:
             raise KernelDied(
                 "Its kernel was killed, most likely because the host ran out of memory. Lower batch_size or workers, "

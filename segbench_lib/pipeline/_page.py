@@ -20,9 +20,7 @@ def assemble(notebook: Path) -> BeautifulSoup:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
     # The other templates load scripts from the web.
-    exporter = HTMLExporter(
-        template_name="basic", embed_images=True, exclude_input=True, exclude_output_prompt=True
-    )
+    exporter = HTMLExporter(template_name="basic", embed_images=True, exclude_input=True, exclude_output_prompt=True)
     exporter.exclude_input_prompt = exporter.exclude_anchor_links = True
     exported = exporter.from_notebook_node(content, {"metadata": {"path": str(notebook.parent)}})[0]
     body = BeautifulSoup(exported, "html.parser")

@@ -19,9 +19,7 @@ def to_pdf(body: BeautifulSoup) -> bytes:
     with tempfile.TemporaryDirectory() as name:
         source = Path(name) / "report.typ"
         title = _string(body.h1.get_text() if body.h1 else "segbench report")
-        text = (
-            f"#set document(title: {title})\n{_TEMPLATE.read_text()}\n{_Converter(Path(name)).children(body)}"
-        )
+        text = f"#set document(title: {title})\n{_TEMPLATE.read_text()}\n{_Converter(Path(name)).children(body)}"
         source.write_text(text, encoding="utf-8")
         fonts = [str(Path(matplotlib.get_data_path()) / "fonts" / "ttf")]  # the figures' typeface
         return typst.compile(str(source), font_paths=fonts, ignore_system_fonts=True)
@@ -62,8 +60,7 @@ class _Converter:
         if node.name in ("ul", "ol"):
             items = "".join(f"[{self.children(item)}], " for item in node.find_all("li", recursive=False))
             kind = next(
-                (name for name in ("verdict", "caution") if name in classes),
-                "list" if node.name == "ul" else "enum",
+                (name for name in ("verdict", "caution") if name in classes), "list" if node.name == "ul" else "enum"
             )
             return f"#{kind}({items})\n\n"
         inner = self.children(node)
@@ -91,7 +88,7 @@ class _Converter:
             classes, inner = tag.get_attribute_list("class"), self.children(tag)
             inner = f"#tainted[{inner}]" if "tainted" in classes else inner
             inner = f"#box[{inner}]" if "n" in classes and tag.name == "td" else inner
-            span = int(str(tag.get("colspan", 1)))
+            span = int(str(tag.get("colspan", "1")))
             return f"table.cell(colspan: {span}, align: {'right' if 'n' in classes else 'left'})[{inner}], "
 
         # A column gets at least its longest word, so none is cut off; what is left goes to those with long text.
@@ -100,11 +97,9 @@ class _Converter:
             cells = [row[at] for row in body if at < len(row)]
             whole = [tag.get_text() for tag in cells if "n" in tag.get_attribute_list("class")]
             words = [word for tag in (title, *cells) for word in tag.get_text().split()]
-            span = int(str(title.get("colspan", 1)))
+            span = int(str(title.get("colspan", "1")))
             least += [min(32, max(map(len, [*whole, *words]), default=0)) + 2] * span
-            wanted += [
-                max(least[-1], min(60, max((len(tag.get_text()) for tag in cells), default=0)) + 2)
-            ] * span
+            wanted += [max(least[-1], min(60, max((len(tag.get_text()) for tag in cells), default=0)) + 2)] * span
         lists = ("".join(f"{width}, " for width in least), "".join(f"{width}, " for width in wanted))
         rows = ("".join(map(cell, head)), "".join(cell(tag) for row in body for tag in row))
         return f"#fitted-table({', '.join(f'({items})' for items in (*lists, *rows))});"

@@ -42,9 +42,7 @@ def plan(params: Params, devices: Findings) -> list[Planned]:
 
 
 def describe(params: Params, devices: Findings) -> str:
-    named = [
-        f"{name} ({found['hardware']})" if found.get("hardware") else name for name, found in devices.items()
-    ]
+    named = [f"{name} ({found['hardware']})" if found.get("hardware") else name for name, found in devices.items()]
     size = f"width {params.width}" if params.width else "published size"
     lines = [
         f"Plan for profile '{params.name}': {plural(len(plan(params, devices)), 'run')}",
@@ -52,7 +50,10 @@ def describe(params: Params, devices: Findings) -> str:
         + (f"; cards {', '.join(map(str, params.cards))}" if params.cards != [1] else ""),
         f"  recipes  {', '.join(params.recipes)}; seeds {', '.join(map(str, params.seeds))}",
         f"  data     {params.data or 'generated street scenes'}",
-        f"  model    {', '.join(params.models)}{f', {size}' * (':' not in params.model)}; {plural(params.epochs, 'epoch')} at batch {params.batch_size}",
+        (
+            f"  model    {', '.join(params.models)}{f', {size}' * (':' not in params.model)};"
+            f" {plural(params.epochs, 'epoch')} at batch {params.batch_size}"
+        ),
     ]
     return "\n".join(lines)
 
@@ -60,18 +61,16 @@ def describe(params: Params, devices: Findings) -> str:
 def save_settings(params: Params, command: str) -> Path:
     """The settings in full, as the profile that this command's notebooks load."""
     path = params.results_folder / f"params_{command}.yaml"
-    write_bytes(
-        path, yaml.safe_dump(params.model_dump(mode="json"), allow_unicode=True, sort_keys=False).encode()
-    )
+    write_bytes(path, yaml.safe_dump(params.model_dump(mode="json"), allow_unicode=True, sort_keys=False).encode())
     return path
 
 
 def current_keys(params: Params, dataset: Dataset) -> dict[str | None, str]:
     """The key that a record must have, for each `Planned.model`."""
-    keys = {model: run_key(params.changed(model=model), dataset.info.fingerprint) for model in params.models}
-    return (
-        {model: key for model, key in keys.items()} if params.compare_models else {None: keys[params.model]}
-    )
+    return {
+        model if params.compare_models else None: run_key(params.changed(model=model), dataset.info.fingerprint)
+        for model in params.models
+    }
 
 
 def is_current(path: Path, keys: dict[str | None, str], devices: Findings) -> bool:
@@ -85,15 +84,9 @@ def is_current(path: Path, keys: dict[str | None, str], devices: Findings) -> bo
     found, made_on = devices.get(result.run.device, {}), result.environment
     same_card = found.get("hardware") in (None, made_on.hardware)
     run = result.run
-    named = (
-        None
-        if run.name == _folder.run_name(run.device, run.recipe, run.seed, run.cards)
-        else result.model.name
-    )
+    named = None if run.name == _folder.run_name(run.device, run.recipe, run.seed, run.cards) else result.model.name
     return (
-        result.run.key == keys.get(named)
-        and same_card
-        and found.get("torch") in (None, made_on.versions.get("torch"))
+        result.run.key == keys.get(named) and same_card and found.get("torch") in (None, made_on.versions.get("torch"))
     )
 
 
@@ -103,9 +96,7 @@ def tidy(folder: Path, keys: dict[str | None, str], runs: list[Planned], devices
     for path in stale:
         _folder.set_aside(*_with_companions(path))
     if stale:
-        print(
-            f"Moved {plural(len(stale), 'record')} of other settings, data or code to {folder / 'superseded'}."
-        )
+        print(f"Moved {plural(len(stale), 'record')} of other settings, data or code to {folder / 'superseded'}.")
     planned = {run.name for run in runs}
     for path in folder.glob("failed_*.json"):
         name = path.stem.removeprefix("failed_")

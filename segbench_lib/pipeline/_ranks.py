@@ -33,28 +33,19 @@ class Nodes:
 def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, Any], nodes: Nodes) -> None:
     # torchrun only starts processes, so segbench's own torch does; the kernels use the device's environment.
     with tempfile.TemporaryDirectory() as folder:
-        job = {
-            "notebook": str(notebook),
-            "parameters": parameters,
-            "python": python_command(params, run.device),
-        }
+        job = {"notebook": str(notebook), "parameters": parameters, "python": python_command(params, run.device)}
         (Path(folder) / "job.json").write_text(json.dumps(job | {"owner": os.getpid()}))
         command = [
             *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={run.cards // nodes.count}"),
             *(f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}", f"--master-addr={nodes.first_host}"),
             *(f"--master-port={nodes.port or _free_port()}", "-m", __name__, folder),
         ]
-        variables = {
-            "OMP_NUM_THREADS": "1",
-            "PT_HPU_AUTOLOAD": "0",
-        }  # what torchrun would set, with a warning
+        variables = {"OMP_NUM_THREADS": "1", "PT_HPU_AUTOLOAD": "0"}  # what torchrun would set, with a warning
         if nodes.first_host == "127.0.0.1":
             variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
         log = notebook.with_name(f"{run.name}.torchrun{nodes.rank}.log")
         with log.open("w") as errors:
-            process = subprocess.Popen(
-                command, env=variables | os.environ, stderr=errors, stdin=subprocess.DEVNULL
-            )
+            process = subprocess.Popen(command, env=variables | os.environ, stderr=errors, stdin=subprocess.DEVNULL)
             try:
                 process.wait()
             finally:
@@ -65,9 +56,7 @@ def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, A
             refused, message = json.loads(path.read_text())
             raise (InputError if refused else RunError)(message)
         if process.returncode:
-            raise RunError(
-                f"torchrun ended with status {process.returncode}; its messages are in {log.name}."
-            )
+            raise RunError(f"torchrun ended with status {process.returncode}; its messages are in {log.name}.")
 
 
 def _free_port() -> int:
@@ -79,9 +68,7 @@ def _free_port() -> int:
 def leave_with(owner: int, parent: int) -> None:
     """torchrun outlives a killed segbench, and its ranks outlive it. Neither may keep a card."""
     while (
-        os.getppid() == parent
-        and psutil.pid_exists(owner)
-        and psutil.Process(owner).status() != psutil.STATUS_ZOMBIE
+        os.getppid() == parent and psutil.pid_exists(owner) and psutil.Process(owner).status() != psutil.STATUS_ZOMBIE
     ):
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Running the stages as Slurm jobs, through submitit; and `segbench status` and `cancel`."""
+"""Running the stages as Slurm jobs, through submitit."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import check_format, project_folder, read_json, write_json
+from segbench_lib._files import project_folder, write_json
 from segbench_lib._units import plural
 from segbench_lib.data._prepare import registered
 from segbench_lib.params import Params
@@ -19,11 +19,11 @@ from segbench_lib.params._sections import Job
 from segbench_lib.pipeline import _plan, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import family_entry
+from segbench_lib.pipeline._queue import JOBS_FILE, active_jobs, status
 from segbench_lib.pipeline._ranks import Nodes
 from segbench_lib.pipeline._render import render
 from segbench_lib.records import _folder
 
-JOBS_FILE = "jobs.json"
 DEFAULT_MINUTES = 480
 
 
@@ -84,10 +84,7 @@ def submit(params: Params, stages: list[str], devices: Findings) -> int:
             queue(f"tune_worker{number}", _tune.work, device, number, after=ready, device=device)
         expected = [name for name in jobs if name.startswith("sweep_")] + [run.name for run in runs]
         queue(
-            "report",
-            _report,
-            expected + ["tuning"] * ("tune" in stages),
-            after=f"afterany:{':'.join(jobs.values())}",
+            "report", _report, expected + ["tuning"] * ("tune" in stages), after=f"afterany:{':'.join(jobs.values())}"
         )
     except BaseException:
         if jobs:  # half a plan would never reach its report
@@ -99,77 +96,9 @@ def submit(params: Params, stages: list[str], devices: Findings) -> int:
     )
     if not (params.cluster and params.cluster.wait):
         return 0
-    while _active(params):
+    while active_jobs(params):
         time.sleep(2)
     return status(params)
-
-
-def status(params: Params) -> int:
-    """Print what has become of each job. Returns 1 if any has ended without its result."""
-    jobs, active, folder = _jobs(params), _active(params), params.results_folder
-    if not jobs:
-        raise InputError(f"No jobs have been submitted from {folder}.")
-    report = params.workdir / "report" / f"{params.name}.html"
-    outputs = {"prepare": folder / "dataset.json", "report": report}
-    sound = True
-    for name, job in jobs.items():
-        default = (
-            "tuning.json"
-            if name.startswith("tune_")
-            else f"{name}.json"
-            if name.startswith("sweep_")
-            else f"results_{name}.json"
-        )
-        output = outputs.get(name, folder / default)
-        stale = (
-            name == "report"
-            and output.exists()
-            and output.stat().st_mtime < (folder / JOBS_FILE).stat().st_mtime
-        )
-        state = active.get(job) or (
-            "done"
-            if output.exists() and not stale
-            else f"FAILED or cancelled; see {folder / 'slurm'}/{job}_*"
-        )
-        sound &= not state.startswith("FAILED")
-        print(f"{job:>10}  {name:<32} {state}")
-    return 0 if sound else 1
-
-
-def cancel(params: Params) -> None:
-    if active := _active(params):
-        # submitit ignores the SIGTERM of a plain scancel, and would run on until Slurm's own SIGKILL.
-        subprocess.run(["scancel", *reversed(active)], check=True)
-        subprocess.run(["scancel", "--full", "--signal=KILL", *active], capture_output=True)
-    print(f"Cancelled {plural(len(active), 'job')}. Finished runs and checkpoints are kept.")
-
-
-def refuse_if_queued(params: Params) -> None:
-    if shutil.which("squeue") and (active := _active(params)):
-        raise InputError(
-            f"{plural(len(active), 'job')} of this profile are still queued. See `segbench status` or `cancel`."
-        )
-
-
-def _jobs(params: Params) -> dict[str, str]:
-    if not (path := params.results_folder / JOBS_FILE).exists():
-        return {}
-    content = read_json(path)
-    check_format(path, content, 1)
-    return content["jobs"]
-
-
-def _active(params: Params) -> dict[str, str]:
-    """The state of each job that is still queued. squeue, because sacct needs accounting."""
-    if not (jobs := _jobs(params)):
-        return {}
-    done = subprocess.run(
-        ["squeue", "--me", "--noheader", "--format=%i %T (%r)"], capture_output=True, text=True
-    )
-    if done.returncode:
-        raise RunError(f"squeue failed: {done.stderr.strip()}")
-    states = dict(line.removesuffix(" (None)").split(" ", 1) for line in done.stdout.splitlines())
-    return {job: states[job].lower() for job in jobs.values() if job in states}
 
 
 def _resources(params: Params, device: str | None, cards: int) -> dict[str, Any]:
@@ -181,14 +110,10 @@ def _resources(params: Params, device: str | None, cards: int) -> dict[str, Any]
     job = Job(**asked)
     nodes = math.ceil(cards / (job.gpus or cards))
     if cards % nodes:
-        raise InputError(
-            f"cards={cards} cannot be spread evenly over nodes with {job.gpus} each (`gpus` of {device})."
-        )
+        raise InputError(f"cards={cards} cannot be spread evenly over nodes with {job.gpus} each (`gpus` of {device}).")
     minutes = job.time_limit_minutes or DEFAULT_MINUTES
     if params.cluster.warning_s >= 60 * minutes:
-        raise InputError(
-            f"cluster.warning_s is {params.cluster.warning_s}, longer than a time limit of {minutes} min."
-        )
+        raise InputError(f"cluster.warning_s is {params.cluster.warning_s}, longer than a time limit of {minutes} min.")
     wanted = {
         "partition": job.partition,
         "account": job.account,
@@ -208,9 +133,7 @@ def _submit(params: Params, name: str, task: _Task, resources: dict[str, Any], a
     import submitit
 
     assert params.cluster is not None
-    executor = submitit.SlurmExecutor(
-        params.results_folder / "slurm", max_num_timeout=params.cluster.max_requeues
-    )
+    executor = submitit.SlurmExecutor(params.results_folder / "slurm", max_num_timeout=params.cluster.max_requeues)
     # Without the second key, the dependants of a failed job would wait for ever.
     waits = {"dependency": after, "kill-on-invalid-dep": "yes"} if after else {}
     executor.update_parameters(job_name=f"segbench-{name}", additional_parameters=waits, **resources)
@@ -226,9 +149,7 @@ def _prepare(params: Params, stages: list[str], runs: list[_plan.Planned]) -> No
     try:
         dataset = _stages.prepare(params, stages[0])
     except (InputError, RunError) as error:
-        _stages.record_failure(
-            params, "prepare", "", str(error), params.results_folder / "01_prepare_data.ipynb"
-        )
+        _stages.record_failure(params, "prepare", "", str(error), params.results_folder / "01_prepare_data.ipynb")
         raise
     if runs:
         _plan.tidy(params.results_folder, _plan.current_keys(params, dataset), runs, {})
@@ -251,9 +172,7 @@ def _train(params: Params, run: _plan.Planned) -> bool:
     try:
         return _stages.train(params, run, dataset, nodes)
     except InputError as error:  # such as a node without the card; there is no terminal to refuse it on
-        _stages.record_failure(
-            params, run.name, "", str(error), params.results_folder / f"02_train_{run.name}.ipynb"
-        )
+        _stages.record_failure(params, run.name, "", str(error), params.results_folder / f"02_train_{run.name}.ipynb")
         return False
 
 
@@ -261,6 +180,9 @@ def _report(params: Params, expected: list[str]) -> None:
     folder = params.results_folder
     for name in expected:
         if not any((folder / f"{prefix}{name}.json").exists() for prefix in ("", "results_", "failed_")):
-            reason = "Its job was cancelled, was killed or ran out of requeues, or the data changed. Run the same command again."
+            reason = (
+                "Its job was cancelled, was killed or ran out of requeues, or the data changed. Run the same command"
+                " again."
+            )
             _stages.record_failure(params, name, "", reason, folder / "slurm")
     render(params)

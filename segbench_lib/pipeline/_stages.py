@@ -24,13 +24,7 @@ _MOST_SWEEP_RESTARTS = 10
 
 def notebook_parameters(params: Params, command: str, **more: Any) -> dict[str, Any]:
     profile = params.results_folder / f"params_{command}.yaml"
-    return {
-        "profile": str(profile),
-        "overrides": {},
-        "results": params.name,
-        "workdir": str(params.workdir),
-        **more,
-    }
+    return {"profile": str(profile), "overrides": {}, "results": params.name, "workdir": str(params.workdir), **more}
 
 
 def prepare(params: Params, command: str) -> Dataset:
@@ -66,10 +60,7 @@ def train(params: Params, run: Planned, dataset: Dataset, nodes: _ranks.Nodes | 
 
 def sweep(params: Params, device: str, found: dict[str, Any]) -> bool:
     slug = _folder.device_slug(device)
-    record, notebook = (
-        params.results_folder / f"sweep_{slug}.json",
-        params.results_folder / f"03_sweep_{slug}.ipynb",
-    )
+    record, notebook = (params.results_folder / f"sweep_{slug}.json", params.results_folder / f"03_sweep_{slug}.ipynb")
     key = sweep_key(params)
     _folder.set_aside(params.results_folder / f"failed_sweep_{slug}.json")
     if record.exists():
@@ -103,9 +94,7 @@ def record_failure(params: Params, name: str, key: str, reason: str, notebook: P
     print(f"{name} failed. {reason}\n  See {notebook}", file=sys.stderr, flush=True)
     for private, public in ((params.workdir, "."), (Path.home(), "~")):  # the report is shared
         reason = reason.replace(str(private), public) if len(private.parts) > 1 else reason
-    failure = Failure(
-        name=name, key=key, reason=reason[:600], notebook=str(notebook.relative_to(params.workdir))
-    )
+    failure = Failure(name=name, key=key, reason=reason[:600], notebook=str(notebook.relative_to(params.workdir)))
     _folder.write(params.results_folder / f"failed_{name}.json", failure)
 
 

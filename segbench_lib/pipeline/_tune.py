@@ -35,9 +35,7 @@ def check(params: Params) -> None:
                 raise InputError(explain(error, f"tune.space.{name}")) from None
     points = math.prod(len(found.choices or ()) or found.grid_points for found in params.tune.space.values())
     if "grid" in params.tune.strategies and points > MAX_GRID_POINTS:
-        raise InputError(
-            f"The grid has {points:,} points, past the limit of {MAX_GRID_POINTS:,}. Lower grid_points."
-        )
+        raise InputError(f"The grid has {points:,} points, past the limit of {MAX_GRID_POINTS:,}. Lower grid_points.")
 
 
 def workers(params: Params, devices: Findings) -> list[str]:

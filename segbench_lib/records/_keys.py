@@ -18,9 +18,7 @@ def run_key(params: Params, data_fingerprint: str, notebook: str = "02_train.ipy
 
 
 def code_digest(model: str, notebook: str = "02_train.ipynb", *more_packages: str) -> str:
-    files = sorted(
-        file for name in (*_MEASURING_PACKAGES, *more_packages) for file in (PACKAGE / name).glob("*.py")
-    )
+    files = sorted(file for name in (*_MEASURING_PACKAGES, *more_packages) for file in (PACKAGE / name).glob("*.py"))
     cells = json.loads(read_text(shipped("notebooks", notebook)))["cells"]
     # Trying values in the parameters cell, or saving outputs, is no change: the pipeline sets every parameter.
     steps = [
@@ -28,9 +26,7 @@ def code_digest(model: str, notebook: str = "02_train.ipynb", *more_packages: st
         for cell in cells
         if cell["cell_type"] == "code" and "parameters" not in cell["metadata"].get("tags", [])
     ]
-    return digest(
-        [read_text(file) for file in files + own_model_files(model)], [step for step in steps if step]
-    )
+    return digest([read_text(file) for file in files + own_model_files(model)], [step for step in steps if step])
 
 
 def own_model_files(model: str) -> list[Path]:

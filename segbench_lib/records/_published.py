@@ -70,9 +70,7 @@ class PublishedRun(Stored):
 
 def is_published(content: Any) -> bool:
     return (
-        isinstance(content, dict)
-        and "format" not in content
-        and bool({"test_metrics", "model_info"} & content.keys())
+        isinstance(content, dict) and "format" not in content and bool({"test_metrics", "model_info"} & content.keys())
     )
 
 

@@ -64,9 +64,7 @@ class Checkpoints:
             path.unlink()
 
     def _epochs(self) -> list[tuple[int, Path]]:
-        return [
-            (int(path.stem[6:]), path) for path in self.folder.glob("epoch_*.pt") if path.stem[6:].isdecimal()
-        ]
+        return [(int(path.stem[6:]), path) for path in self.folder.glob("epoch_*.pt") if path.stem[6:].isdecimal()]
 
 
 def _write(path: Path, state: dict[str, Any]) -> None:

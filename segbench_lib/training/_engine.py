@@ -43,9 +43,7 @@ class _Score(_Logits):
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits, labels = self.logits(images), labels.long()
         scored, truth = logits, labels
-        if (
-            self.recipe.channels_last and self.device.kind == "cpu"
-        ):  # a row a pixel saves two transposing copies
+        if self.recipe.channels_last and self.device.kind == "cpu":  # a row a pixel saves two transposing copies
             scored, truth = logits.permute(0, 2, 3, 1).flatten(0, 2), labels.flatten()
         loss_sum = F.cross_entropy(scored.float(), truth, ignore_index=IGNORE, reduction="sum")
         logits = logits.detach()
@@ -136,9 +134,7 @@ class Engine:
     def gradient(self) -> Tensor:
         """All gradients as one vector on the CPU."""
         parts = [torch.zeros(p.shape) if p.grad is None else p.grad.cpu() for p in self.model.parameters()]
-        return torch.cat([part.flatten() for part in parts]) / (
-            self._scaler.get_scale() if self._scaler else 1
-        )
+        return torch.cat([part.flatten() for part in parts]) / (self._scaler.get_scale() if self._scaler else 1)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:

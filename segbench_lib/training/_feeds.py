@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from segbench_lib._host import core_count
 from segbench_lib.data import Dataset
 from segbench_lib.data._classes import IGNORE
-from segbench_lib.data._pictures import core_count
 from segbench_lib.devices._device import Device
 from segbench_lib.records._result import Recipe
 from segbench_lib.training._team import FILLER
@@ -85,9 +85,7 @@ class LoaderFeed(Feed):
         super().__init__(crops)
         self._target = device.torch_device
         self._order: list[tuple[str, list[int]]] = []
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # about more workers than cores, which a sweep asks for
+        with warnings.catch_warnings(action="ignore"):  # about more workers than cores, which a sweep asks for
             self._loader: DataLoader[Batch] | None = DataLoader(
                 self._reader,
                 batch_size=None,
@@ -146,7 +144,5 @@ def _upload(plane: np.ndarray, target: torch.device) -> Tensor:
     """In pieces, so that the host never holds a second copy."""
     resident = torch.empty(plane.shape, dtype=torch.uint8, device=target)
     for start in range(0, len(plane), _UPLOAD_BYTES):
-        resident[start : start + _UPLOAD_BYTES] = torch.from_numpy(
-            plane[start : start + _UPLOAD_BYTES].copy()
-        )
+        resident[start : start + _UPLOAD_BYTES] = torch.from_numpy(plane[start : start + _UPLOAD_BYTES].copy())
     return resident

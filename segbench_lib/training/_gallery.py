@@ -27,21 +27,17 @@ def gallery(loop: Loop, dataset: Dataset) -> list[Prediction]:
         for number, labels, predicted in loop.predictions("test")
         if number != FILLER and (labelled := (labels != IGNORE).sum().item())
     ]
-    scored = sorted(
-        (found for part in loop.engine.team.gather(scored) for found in part), key=lambda found: found[:2]
-    )
+    scored = sorted((found for part in loop.engine.team.gather(scored) for found in part), key=lambda found: found[:2])
     shown = []
     for at, label in {len(scored) // 2: "median", 0: "worst", len(scored) - 1: "best"}.items():
         accuracy, number, predicted = scored[at]
         images, labels = dataset.batch("test", [number])
         crop = np.asarray(Image.fromarray(images[0]).resize(size, Image.Resampling.BOX))
         file = io.BytesIO()
-        Image.fromarray(
-            np.hstack([crop, dataset.colours(small(labels[0])), dataset.colours(predicted)])
-        ).save(file, "PNG")
+        Image.fromarray(np.hstack([crop, dataset.colours(small(labels[0])), dataset.colours(predicted)])).save(
+            file, "PNG"
+        )
         shown.append(
-            Prediction(
-                label=label, pixel_accuracy=accuracy, panels_png=base64.b64encode(file.getvalue()).decode()
-            )
+            Prediction(label=label, pixel_accuracy=accuracy, panels_png=base64.b64encode(file.getvalue()).decode())
         )
     return sorted(shown, key=lambda prediction: -prediction.pixel_accuracy)

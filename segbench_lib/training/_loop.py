@@ -74,9 +74,7 @@ class Loop:
         steps = steps or range(len(batches))
         if steps.start == 0:
             # Reseeding each epoch makes a restart draw the same numbers, for networks with dropout.
-            torch.manual_seed(
-                int(np.random.SeedSequence([self._seed, epoch, engine.team.rank]).generate_state(1)[0])
-            )
+            torch.manual_seed(int(np.random.SeedSequence([self._seed, epoch, engine.team.rank]).generate_state(1)[0]))
         engine.start_training()
         for step, batch in enumerate(self._load("train", batches[steps.start : steps.stop]), steps.start):
             engine.set_learning_rate(self.schedule.rate(epoch, step, len(batches)))
@@ -100,9 +98,7 @@ class Loop:
         self.engine.tally.total(self.engine.team)
 
     def _evaluation_batches(self, split: str) -> list[list[int]]:
-        return evaluation_batches(
-            self._dataset.size(split), self.batch_size, self.engine.recipe.static_shapes
-        )
+        return evaluation_batches(self._dataset.size(split), self.batch_size, self.engine.recipe.static_shapes)
 
     def _load(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
         return self.feed.batches(split, [self.engine.team.share(batch) for batch in batches])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from segbench_lib.devices._device import Device, Meter, NoMeter
-from segbench_lib.records._result import Energy, PhaseMemory, PowerReading, Stored
+from segbench_lib.records._result import Energy, Memory, PhaseMemory, PowerReading, Stored
 
 MEMORY_PERIOD_S = 0.1
 POWER_PERIOD_S = 1.0
@@ -71,11 +71,7 @@ class Monitor:
 
         def sample() -> None:
             at_s = seen.metered_s + time.perf_counter() - start_s
-            reading = {
-                "power_w": meter.power_w(),
-                "clock_mhz": meter.clock_mhz(),
-                "throttled": meter.throttled(),
-            }
+            reading = {"power_w": meter.power_w(), "clock_mhz": meter.clock_mhz(), "throttled": meter.throttled()}
             taken.append(PowerReading.model_validate({"at_s": at_s, **reading}))
 
         with _every(POWER_PERIOD_S, sample):
@@ -101,6 +97,20 @@ class Monitor:
             for name, phase in self.seen.phases.items()
             if phase.samples
         }
+
+    def summary(self, resident_bytes: int) -> Memory:
+        device, phases = self._device, self.phases()
+        train = phases["train"]
+        # A pool is reserved whole at start-up, so there only what is in use limits the next allocation.
+        taken = train.peak_reserved_bytes if device.memory_kind == "allocator" else train.peak_allocated_bytes
+        return Memory(
+            **train.model_dump(),
+            kind=device.memory_kind,
+            capacity_bytes=device.capacity_bytes,
+            headroom_bytes=None if taken is None else device.capacity_bytes - taken,
+            resident_data_bytes=resident_bytes,
+            phases=phases,
+        )
 
     def energy(self) -> Energy | None:
         if self._meter is None:

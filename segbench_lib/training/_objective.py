@@ -32,9 +32,7 @@ class Objective:
             self.data.crop_height,
             self.data.crop_width,
         )
-        self._recipe = settle_feed(
-            default_recipe(device, params.tune.recipe, params), device, dataset, params.workers
-        )
+        self._recipe = settle_feed(default_recipe(device, params.tune.recipe, params), device, dataset, params.workers)
         self._feed = open_feed(dataset, device, self._recipe)
 
     def __call__(self, settings: Mapping[str, Setting], seed: int) -> Iterator[Evaluation]:
@@ -55,11 +53,7 @@ class Objective:
     def _train(self, params: Params, seed: int, clock: Clock) -> Iterator[Evaluation]:
         classes = len(self.data.classes)
         engine = Engine(
-            self._device,
-            build_model(params.model, classes, params.width, seed),
-            classes,
-            params,
-            self._recipe,
+            self._device, build_model(params.model, classes, params.width, seed), classes, params, self._recipe
         )
         loop = Loop(engine, self._feed, self._dataset, params, seed)
         if params.tune.objective == "seconds":  # compiling is charged, but is no part of the time to target
@@ -75,9 +69,6 @@ class Objective:
                 if not math.isfinite(train_loss + loss):
                     raise TrialFailed("diverged", clock.total_s())
                 yield Evaluation(
-                    epoch + end / steps,
-                    clock.parts_s["training"],
-                    scores(loss, confusion).mean_iou,
-                    clock.total_s(),
+                    epoch + end / steps, clock.parts_s["training"], scores(loss, confusion).mean_iou, clock.total_s()
                 )
             loop.schedule.end_epoch(loss)

@@ -30,10 +30,7 @@ class ParityCheck:
         scenes = [draw_scene(SIDE, SIDE, seed=0, frame=frame) for frame in range(BATCH)]
         self._images = torch.from_numpy(np.stack([image for image, _ in scenes]))
         self._labels = torch.from_numpy(np.stack([labels % classes for _, labels in scenes]))
-        exact, images = (
-            copy.deepcopy(self._network).double().train(),
-            self._images.permute(0, 3, 1, 2).double() / 255,
-        )
+        exact, images = (copy.deepcopy(self._network).double().train(), self._images.permute(0, 3, 1, 2).double() / 255)
         self._outputs = exact(images)
         F.cross_entropy(self._outputs, self._labels.long()).backward()
         parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in exact.parameters()]

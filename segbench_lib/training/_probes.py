@@ -22,11 +22,7 @@ WARM_UP_QUERIES = 10
 def spread_ms(seconds: list[float]) -> Spread:
     times = [1e3 * value for value in seconds]
     return Spread(
-        mean=statistics.fmean(times),
-        median=statistics.median(times),
-        min=min(times),
-        max=max(times),
-        count=len(times),
+        mean=statistics.fmean(times), median=statistics.median(times), min=min(times), max=max(times), count=len(times)
     )
 
 
@@ -49,19 +45,13 @@ def time_steps(engine: Engine, clock: Clock, batch: Batch, steps: int) -> tuple[
     return spread_ms(single), 1e3 * clock.time(window) / steps
 
 
-def time_inference(
-    engine: Engine, clock: Clock, images: torch.Tensor, with_transfer: bool, seconds: float
-) -> Latency:
+def time_inference(engine: Engine, clock: Clock, images: torch.Tensor, with_transfer: bool, seconds: float) -> Latency:
     """One query at a time, from uint8 crops to labels. With transfer, both start and end on the host."""
     host = images.cpu().pin_memory() if engine.recipe.pin_memory else images.cpu()
     target = engine.device.torch_device
 
     def query() -> object:
-        return (
-            engine.predict(host.to(target, non_blocking=True)).cpu()
-            if with_transfer
-            else engine.predict(images)
-        )
+        return engine.predict(host.to(target, non_blocking=True)).cpu() if with_transfer else engine.predict(images)
 
     repeat_for(clock, query, seconds / 5, least=3, most=WARM_UP_QUERIES)
     times_s = repeat_for(clock, query, seconds, LEAST_QUERIES[50], MOST_QUERIES)
@@ -78,9 +68,7 @@ def time_inference(
     )
 
 
-def repeat_for(
-    clock: Clock, work: Callable[[], object], seconds: float, least: int, most: int
-) -> list[float]:
+def repeat_for(clock: Clock, work: Callable[[], object], seconds: float, least: int, most: int) -> list[float]:
     times_s: list[float] = []
     while len(times_s) < least or (sum(times_s) < seconds and len(times_s) < most):
         times_s.append(clock.time(work))
@@ -90,9 +78,7 @@ def repeat_for(
 def matrix_tflops(device: Device, clock: Clock, recipe: Recipe) -> float:
     """The best rate of one large matrix product, in the precision that the convolutions use."""
     side = 1024 if device.kind == "cpu" else 8192
-    left, right = (
-        torch.randn(side, side).to(DTYPES[recipe.precision]).to(device.torch_device) for _ in range(2)
-    )
+    left, right = (torch.randn(side, side).to(DTYPES[recipe.precision]).to(device.torch_device) for _ in range(2))
     kept = [left]  # a lazy device would skip a product that nothing refers to
 
     def multiply() -> None:
@@ -123,12 +109,8 @@ def trace_steps(engine: Engine, batch: Batch, path: Path, steps: int = 3) -> lis
         costs_us = {event.key: event.self_cpu_time_total for event in events}
     else:  # an operator repeats the time of the kernels that it launched
         on_host = torch.autograd.DeviceType.CPU
-        costs_us = {
-            event.key: event.self_device_time_total for event in events if event.device_type != on_host
-        }
-    top = sorted((name for name in costs_us if costs_us[name] > 0), key=costs_us.__getitem__, reverse=True)[
-        :10
-    ]
+        costs_us = {event.key: event.self_device_time_total for event in events if event.device_type != on_host}
+    top = sorted((name for name in costs_us if costs_us[name] > 0), key=costs_us.__getitem__, reverse=True)[:10]
     total_us = sum(costs_us.values())
     return [
         Kernel(name=name[:120], share=costs_us[name] / total_us, ms_per_step=costs_us[name] / steps / 1e3)

@@ -1,5 +1,6 @@
 """What a record says about where it was made. It names no host, user or path."""
 
+import contextlib
 import platform
 from importlib import metadata
 
@@ -7,7 +8,8 @@ import torch
 
 from segbench_lib import __version__
 from segbench_lib._files import PACKAGE
-from segbench_lib.devices._cpu import core_count, processor_name
+from segbench_lib._host import core_count
+from segbench_lib.devices._cpu import processor_name
 from segbench_lib.devices._device import Device, tool_output
 from segbench_lib.records._result import Environment
 
@@ -17,7 +19,8 @@ _PACKAGES = ("numpy", "pillow", "triton", "habana-torch-plugin")
 def environment(device: Device, code: str, switches: dict[str, bool | str]) -> Environment:
     versions = {"segbench": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for name in _PACKAGES:
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     return Environment(
         hardware=device.hardware,
         kind=device.kind,
@@ -37,8 +40,6 @@ def _commit() -> str | None:
     if not (PACKAGE.parent / ".git").exists():  # an installed copy may lie inside someone else's repository
         return None
     return (
-        tool_output(
-            "git", "-C", str(PACKAGE.parent), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"
-        )
+        tool_output("git", "-C", str(PACKAGE.parent), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
         or None
     )

@@ -47,9 +47,7 @@ def time_candidates(
     parity: Callable[[Recipe], Parity | None],
 ) -> list[Candidate]:
     numbers = [number % dataset.size("train") for number in range(batch_size)]
-    images, labels = (
-        torch.from_numpy(part).to(device.torch_device) for part in dataset.batch("train", numbers)
-    )
+    images, labels = (torch.from_numpy(part).to(device.torch_device) for part in dataset.batch("train", numbers))
     clock = Clock(device)
 
     def median_ms(work: Callable[[], object]) -> float:
@@ -63,9 +61,7 @@ def time_candidates(
         engine.start_training()
         step_ms = median_ms(lambda: engine.step(images, labels))
         engine.start_evaluating()
-        return Candidate(
-            recipe=recipe, step_ms=step_ms, inference_ms=median_ms(lambda: engine.predict(images))
-        )
+        return Candidate(recipe=recipe, step_ms=step_ms, inference_ms=median_ms(lambda: engine.predict(images)))
 
     timed = []
     for recipe in candidates(device, params):
@@ -90,9 +86,7 @@ def fastest(timed: list[Candidate]) -> Recipe:
                 best, best_cost = candidate.recipe, cost
     if best is None:
         problems = "; ".join(f"{candidate.recipe.label}: {candidate.problem}" for candidate in timed)
-        raise RunError(
-            f"No setting for `tuned` works here ({problems}). Lower batch_size, or run `segbench doctor`."
-        )
+        raise RunError(f"No setting for `tuned` works here ({problems}). Lower batch_size, or run `segbench doctor`.")
     return best
 
 

@@ -26,7 +26,6 @@ from segbench_lib.records._result import (
     Identity,
     Kernel,
     Latency,
-    Memory,
     Parity,
     Prediction,
     Recipe,
@@ -34,7 +33,7 @@ from segbench_lib.records._result import (
     Spread,
     TestScores,
     Timing,
-)  # fmt: skip
+)
 from segbench_lib.training import _probes, _recipes
 from segbench_lib.training._checkpoints import Checkpoints
 from segbench_lib.training._clock import Clock
@@ -43,10 +42,11 @@ from segbench_lib.training._failures import explained
 from segbench_lib.training._feeds import open_feed, settle_feed
 from segbench_lib.training._gallery import gallery
 from segbench_lib.training._loop import Loop
-from segbench_lib.training._monitor import Monitor, Watched
+from segbench_lib.training._monitor import Monitor
 from segbench_lib.training._parity import ParityCheck
+from segbench_lib.training._progress import Progress
 from segbench_lib.training._provenance import environment
-from segbench_lib.training._scores import all_class_means, per_class, scores
+from segbench_lib.training._scores import final_scores, scores
 from segbench_lib.training._team import Team
 
 _TRAINING_PARTS = ("data_wait", "steps", "validation", "checkpoints")
@@ -68,9 +68,6 @@ class Run:
             device.name, recipe, seed, self._team.size, params.model if params.compare_models else None
         )
         self._key, self._code = run_key(params, dataset.info.fingerprint), code_digest(params.model)
-        self.history: list[Epoch] = []
-        self._best: dict[str, Any] = {}
-        self._resumed_at: list[int] = []
         self._notes: list[str] = []
         self._candidates: list[Candidate] = []
         self._parity: Parity | None = None
@@ -85,9 +82,7 @@ class Run:
         self._checkpoints = Checkpoints(folder, in_background=device.kind != "cpu")
         self._held = ExitStack()
         if self._team.leads:  # the wait is for a kernel that outlives its killed parent by a few seconds
-            self._held.enter_context(
-                locked(folder / ".lock", 30, f"Another process is already running {self.name}.")
-            )
+            self._held.enter_context(locked(folder / ".lock", 30, f"Another process is already running {self.name}."))
 
         info, classes = dataset.info, len(dataset.info.classes)
         with self._part("setup"):
@@ -98,8 +93,13 @@ class Run:
             self._engine = Engine(device, self._network, classes, params, chosen, self._team)
             self._loop = Loop(self._engine, open_feed(dataset, device, chosen), dataset, params, seed)
         self.recipe = self._engine.recipe
+        self._progress = Progress(self._loop, self._clock, self._monitor, self._checkpoints)
         if self._loop.batch_size < params.batch_size:
             self._notes.append(f"The batch holds {self._loop.batch_size} crops, since training has no more.")
+
+    @property
+    def history(self) -> list[Epoch]:
+        return self._progress.history
 
     def check_parity(self) -> Parity | None:
         """One fixed batch's outputs and gradients against float64 on the CPU."""
@@ -118,11 +118,9 @@ class Run:
             step_s = min(self._clock.time(lambda: self._engine.step(*batch)) for _ in range(2))
             self._engine.rewind()
         self._is_warm = True
-        with self._part("setup"):
-            state = self._team.gather(self._checkpoints.latest() if self._team.leads else None)[0]
+        if self._progress.resume():
+            self._say(f"resuming after epoch {len(self.history)}")
         self._notes += [f"Passed over the damaged checkpoint {name}." for name in self._checkpoints.damaged]
-        if state:
-            self._resume(state)
         # A validation batch costs about a third of a step.
         steps = (self._dataset.size("train") + self._dataset.size("val") / 3) / self._loop.batch_size
         left = self._params.epochs - len(self.history)
@@ -134,7 +132,8 @@ class Run:
         for epoch in range(len(self.history), self._params.epochs):
             with self._monitor.power():
                 found = self._train_epoch(epoch)
-            self._end_epoch(found)
+            with self._part("checkpoints"):
+                self._progress.add(found)
             self._say(
                 f"epoch {found.epoch}/{self._params.epochs}: loss {found.train.loss:.3f}, validation loss "
                 f"{found.val.loss:.3f}, mIoU {found.val.mean_iou:.3f}, {found.samples / found.train_s:,.1f} samples/s"
@@ -147,26 +146,17 @@ class Run:
         """Score the weights of the best validation mIoU on the test split."""
         self._require(len(self.history) == self._params.epochs, "fit")
         with self._part("test", memory="test"):
-            self._engine.load_weights(self._best["model"])
+            self._engine.load_weights(self._progress.best["model"])
             start = self._clock.now()
             loss, confusion = self._loop.evaluate("test")
             seconds = self._clock.now() - start
         with self._part("test"):
             self._check(loss, confusion, "test")
             if not np.array_equal(confusion.sum(1), self._dataset.class_pixels("test")):
-                raise RunError(
-                    f"{self._device.name} miscounted the test pixels, so its scores cannot be trusted."
-                )
+                raise RunError(f"{self._device.name} miscounted the test pixels, so its scores cannot be trusted.")
             info = self._dataset.info
-            found = TestScores(
-                **scores(loss, confusion).model_dump(),
-                all_classes=all_class_means(confusion),
-                per_class_iou=[None if math.isnan(iou) else iou for iou in per_class(confusion)["mean_iou"]],
-                confusion=confusion.tolist(),
-                ignored_pixels=info.samples["test"] * info.crop_height * info.crop_width
-                - int(confusion.sum()),
-                best_epoch=self._best["epoch"],
-            )
+            pixels = info.samples["test"] * info.crop_height * info.crop_width
+            found = final_scores(loss, confusion, pixels, self._progress.best["epoch"])
             self._test = found, info.samples["test"] / seconds, gallery(self._loop, self._dataset)
         return found
 
@@ -196,9 +186,7 @@ class Run:
                 self._engine.predict(batch)  # compiling takes memory of its own
         with self._part("probes", memory="inference"):
             self._inference = [
-                _probes.time_inference(
-                    self._engine, self._clock, batch, with_transfer, self._params.latency_seconds
-                )
+                _probes.time_inference(self._engine, self._clock, batch, with_transfer, self._params.latency_seconds)
                 for batch in batches
                 for with_transfer in (False, True)
             ]
@@ -209,7 +197,7 @@ class Run:
         result = self._result()
         if self._team.leads:
             with explained(self._device, self._loop.batch_size):
-                self._checkpoints.save_best({**self._best, "params": result.params})
+                self._checkpoints.save_best({**self._progress.best, "params": result.params})
                 _folder.write(self._params.results_folder / f"results_{self.name}.json", result)
             self._checkpoints.drop_epochs()
         self._loop.feed.close()
@@ -234,9 +222,7 @@ class Run:
             )
 
         with self._part("autotune"):
-            self._candidates = self._team.gather(
-                _recipes.remembered(path, measure) if self._team.leads else []
-            )[0]
+            self._candidates = self._team.gather(_recipes.remembered(path, measure) if self._team.leads else [])[0]
         return _recipes.fastest(self._candidates)
 
     @cached_property
@@ -278,54 +264,18 @@ class Run:
             elapsed_s=sum(parts_s[name] for name in _TRAINING_PARTS),
         )
 
-    def _end_epoch(self, found: Epoch) -> None:
-        self._loop.schedule.end_epoch(found.val.loss)
-        is_best = all(found.val.mean_iou > earlier.val.mean_iou for earlier in self.history)
-        self.history.append(found)
-        with self._part("checkpoints"):
-            state = self._engine.state()
-            if is_best:
-                self._best = {"epoch": found.epoch, "model": state["model"]}
-            if self._team.leads:
-                self._checkpoints.save(found.epoch, state | self._progress())
-
-    def _progress(self) -> dict[str, Any]:
-        return {
-            "best": self._best,
-            "history": [epoch.model_dump() for epoch in self.history],
-            "parts_s": dict(self._clock.parts_s),
-            "total_s": self._clock.total_s(),
-            "watched": self._monitor.seen.model_dump(),
-            "resumed_at": list(self._resumed_at),
-        }
-
-    def _resume(self, state: dict[str, Any]) -> None:
-        self._engine.load_state(state)
-        self.history, self._best = [Epoch.model_validate(epoch) for epoch in state["history"]], state["best"]
-        for epoch in self.history:  # the schedule is a function of the losses so far
-            self._loop.schedule.end_epoch(epoch.val.loss)
-        self._clock.carry_over(state["parts_s"], state["total_s"])
-        self._monitor.seen = Watched.model_validate(state["watched"])
-        self._resumed_at = [*state["resumed_at"], len(self.history)]
-        self._say(f"resuming after epoch {len(self.history)}")
-
     def _result(self) -> Result:
         self._require(self._test is not None, "test")
         self._require(self._steps is not None, "time_steps")
         assert self._test and self._steps
-        device, params, phases = self._device, self._params, self._monitor.phases()
+        device, params = self._device, self._params
         energy, notes = self._monitor.energy(), self._notes + device.notes()
         joules = self._team.gather(energy.train_j if energy else None)
-        if (
-            energy
-        ):  # after a restart the others carry the first card's earlier share, as an estimate of their own
+        if energy:
             energy.train_j = None if None in joules else sum(filter(None, joules))
         elif device.kind != "cpu":
             notes.append(f"Energy was not measured: {self._monitor.meter_problem}.")
         parts_s, total_s = dict(self._clock.parts_s), self._clock.total_s()
-        # A pool is reserved whole at start-up, so there only what is in use limits the next allocation.
-        train = phases["train"]
-        taken = train.peak_reserved_bytes if device.memory_kind == "allocator" else train.peak_allocated_bytes
         return Result(
             run=Identity(
                 name=self.name,
@@ -348,22 +298,14 @@ class Run:
                 total_s=total_s,
                 parts_s=parts_s | {"other": max(0.0, total_s - sum(parts_s.values()))},
                 batch_size=self._loop.batch_size,
-                train_samples_per_s=sum(e.samples for e in self.history)
-                / sum(e.train_s for e in self.history),
+                train_samples_per_s=sum(e.samples for e in self.history) / sum(e.train_s for e in self.history),
                 test_samples_per_s=self._test[1],
                 step_ms=self._steps[0],
                 window_step_ms=self._steps[1],
                 matrix_tflops=self._steps[2],
-                resumed_at_epochs=self._resumed_at,
+                resumed_at_epochs=self._progress.resumed_at,
             ),
-            memory=Memory(
-                **train.model_dump(),
-                kind=device.memory_kind,
-                capacity_bytes=device.capacity_bytes,
-                headroom_bytes=None if taken is None else device.capacity_bytes - taken,
-                resident_data_bytes=self._loop.feed.resident_bytes,
-                phases=phases,
-            ),
+            memory=self._monitor.summary(self._loop.feed.resident_bytes),
             test=self._test[0],
             inference=self._inference,
             parity=self._parity,
@@ -384,9 +326,7 @@ class Run:
 
     def _check(self, loss: float, confusion: np.ndarray, stage: str, epoch: int | None = None) -> None:
         if not confusion.any():
-            raise InputError(
-                f"The {stage} crops hold no labelled pixel. Enlarge the crop, or check `ignore`."
-            )
+            raise InputError(f"The {stage} crops hold no labelled pixel. Enlarge the crop, or check `ignore`.")
         if not math.isfinite(loss):
             raise RunError(
                 f"The {stage} loss is not finite{f' in epoch {epoch}' * bool(epoch)}: training has diverged. "

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from segbench_lib.devices._device import Device
-from segbench_lib.records._result import Means, Scores
+from segbench_lib.records._result import Means, Scores, TestScores
 from segbench_lib.training._team import Team
 
 
@@ -52,9 +52,7 @@ def per_class(confusion: np.ndarray) -> dict[str, np.ndarray]:
         "f1": (2 * hits, truth + predicted),
     }
     present = truth + predicted > 0
-    return {
-        name: np.where(present, top / np.maximum(bottom, 1), np.nan) for name, (top, bottom) in ratios.items()
-    }
+    return {name: np.where(present, top / np.maximum(bottom, 1), np.nan) for name, (top, bottom) in ratios.items()}
 
 
 def scores(loss: float, confusion: np.ndarray) -> Scores:
@@ -64,6 +62,15 @@ def scores(loss: float, confusion: np.ndarray) -> Scores:
 
 def all_class_means(confusion: np.ndarray) -> Means:
     """The study's means, in which an absent class scores 0."""
-    return Means(
-        **{name: float(np.nan_to_num(values).mean()) for name, values in per_class(confusion).items()}
+    return Means(**{name: float(np.nan_to_num(values).mean()) for name, values in per_class(confusion).items()})
+
+
+def final_scores(loss: float, confusion: np.ndarray, pixels: int, best_epoch: int) -> TestScores:
+    return TestScores(
+        **scores(loss, confusion).model_dump(),
+        all_classes=all_class_means(confusion),
+        per_class_iou=[None if np.isnan(iou) else iou for iou in per_class(confusion)["mean_iou"]],
+        confusion=confusion.tolist(),
+        ignored_pixels=pixels - int(confusion.sum()),
+        best_epoch=best_epoch,
     )

@@ -24,9 +24,7 @@ def self_test(device: Device) -> list[tuple[str, bool]]:
         with explained(device, 4):
             parity = check.measure(device, recipe)
         errors = (parity.output_error, parity.gradient_error, parity.inference_error)
-        outputs, gradients, inference = (
-            "not finite" if error is None else f"{error:.1e}" for error in errors
-        )
+        outputs, gradients, inference = ("not finite" if error is None else f"{error:.1e}" for error in errors)
         findings.append((
             f"parity, {label} ({recipe.precision}): outputs {outputs}, gradients {gradients}, inference {inference}; "
             f"limits {parity.output_tolerance:g} and {parity.gradient_tolerance:g}",
@@ -41,7 +39,4 @@ def self_test(device: Device) -> list[tuple[str, bool]]:
         engine.step(*batch)
         single, window_ms = time_steps(engine, Clock(device), batch, steps=8)
     sound = single.median * TIMER_SLACK >= window_ms
-    return [
-        *findings,
-        (f"timer: a step takes {single.median:.1f} ms alone and {window_ms:.1f} ms in a window", sound),
-    ]
+    return [*findings, (f"timer: a step takes {single.median:.1f} ms alone and {window_ms:.1f} ms in a window", sound)]

@@ -76,7 +76,8 @@ class Sweep:
             if point.visits <= repeat and (point.status == "ok" or still_infers):
                 self._visit(point, points)
         print(
-            f"{self._device.name} sweep, {part}: {sum(point.status == 'ok' for point in points)} of {len(points)} points measured",
+            f"{self._device.name} sweep, {part}: {sum(point.status == 'ok' for point in points)} of {len(points)}"
+            " points measured",
             flush=True,
         )
         return record
@@ -123,9 +124,7 @@ class Sweep:
                 )
             else:
                 point.status, point.detail = "failed", f"{type(error).__name__} in {what}"
-                print(
-                    f"{point.series}, {point.label} failed: {str(error).strip().splitlines()[0]}", flush=True
-                )
+                print(f"{point.series}, {point.label} failed: {str(error).strip().splitlines()[0]}", flush=True)
         gc.collect()  # after the error has let go of its frames, so that the next point starts with nothing held
         self._device.release_memory()
 
@@ -203,10 +202,7 @@ class Sweep:
     def _dataset(self) -> Dataset:
         """Generated frames, as much larger than the crop as CARLA's 800x600 is than the study's."""
         height, width = self._params.crop_height, self._params.crop_width
-        size = {
-            "generated_height": min(8192, height * 25 // 16),
-            "generated_width": min(8192, width * 25 // 16),
-        }
+        size = {"generated_height": min(8192, height * 25 // 16), "generated_width": min(8192, width * 25 // 16)}
         crops = {"crop_height": height, "crop_width": width, "frame_height": None}
         return prepare(
             Params.model_validate({"workdir": self._params.workdir, "generated_frames": 24, **size, **crops})

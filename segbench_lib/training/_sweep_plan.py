@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from segbench_lib.data._pictures import core_count
+from segbench_lib._host import core_count
 from segbench_lib.devices._device import Device
 from segbench_lib.params import Params
 from segbench_lib.records._result import Recipe
@@ -26,19 +26,13 @@ def plan(part: Part, device: Device, params: Params) -> list[Point]:
             "height": params.crop_height,
             "crop_width": params.crop_width,
         }
-        return Point(
-            part=part, series=series, label=str(label), recipe=recipe, width=params.width, **(shape | other)
-        )
+        return Point(part=part, series=series, label=str(label), recipe=recipe, width=params.width, **(shape | other))
 
     if part == "batch":
         largest = sweep.max_batch_size or _LARGEST_BATCH[device.kind]
-        sizes = sorted(
-            sweep.batch_sizes or {2**power for power in range(largest.bit_length())} | {params.batch_size}
-        )
+        sizes = sorted(sweep.batch_sizes or {2**power for power in range(largest.bit_length())} | {params.batch_size})
         compiled = [] if quick == tuned else sorted(sweep.compiled_batch_sizes or {1, params.batch_size})
-        points = [
-            point(name, size, recipe, batch_size=size) for name, recipe in recipes.items() for size in sizes
-        ]
+        points = [point(name, size, recipe, batch_size=size) for name, recipe in recipes.items() for size in sizes]
         return points + [point("tuned", size, tuned, batch_size=size) for size in compiled]
     if part == "resolution":
         scaled = [
@@ -69,15 +63,11 @@ def plan(part: Part, device: Device, params: Params) -> list[Point]:
     loader = tuned.but(feed="loader", pin_memory=device.reference().pin_memory)
     points = [point("no input", "a batch already on the device", tuned)]
     for source, series in (("png", "PNG files"), ("store", "frame store")):
-        points += [
-            point(series, f"{count} workers", loader.but(workers=count), source=source) for count in counts
-        ]
+        points += [point(series, f"{count} workers", loader.but(workers=count), source=source) for count in counts]
     other_way = loader.but(workers=counts[-1], pin_memory=not loader.pin_memory)
     lacking = {"status": "unsupported"} if device.kind == "cpu" else {}
     pinning = "pinned" if other_way.pin_memory else "not pinned"
-    points.append(
-        point(f"frame store, {pinning}", f"{counts[-1]} workers", other_way, source="store", **lacking)
-    )
+    points.append(point(f"frame store, {pinning}", f"{counts[-1]} workers", other_way, source="store", **lacking))
     lacking = {} if tuned.feed == "resident" else {"status": "unsupported"}
     return [*points, point("resident", "no loader", tuned, source="resident", **lacking)]
 

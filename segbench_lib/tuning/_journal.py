@@ -18,9 +18,7 @@ def add_to_journal(path: Path, study_name: str, space: Space, trial: Trial) -> N
             shapes[name] = CategoricalDistribution(span.choices or [value])
         else:  # a round may have widened the range
             numbers = [
-                float(number)
-                for number in (value, span.low, span.high, *(span.choices or ()))
-                if number is not None
+                float(number) for number in (value, span.low, span.high, *(span.choices or ())) if number is not None
             ]
             shapes[name] = FloatDistribution(min(numbers), max(numbers), log=span.log)
     states = optuna.trial.TrialState

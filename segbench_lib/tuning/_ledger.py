@@ -61,10 +61,6 @@ class Ledger:
             return True
 
     def _is_done(self, slot: str) -> bool:
-        if (
-            slot not in self._known
-            and self._folder
-            and (path := self._folder / "trials" / f"{slot}.json").exists()
-        ):
+        if slot not in self._known and self._folder and (path := self._folder / "trials" / f"{slot}.json").exists():
             self._known[slot] = _folder.read(path, _Entry).trial
         return slot in self._known

@@ -14,15 +14,7 @@ from segbench_lib.params import Params
 from segbench_lib.records import _folder
 from segbench_lib.records._keys import tuning_key
 from segbench_lib.records._result import DataInfo
-from segbench_lib.records._tuning import (
-    TARGET_RULE,
-    Evaluation,
-    Setting,
-    Strategy,
-    Trial,
-    TuningRecord,
-    derived_target,
-)
+from segbench_lib.records._tuning import TARGET_RULE, Evaluation, Setting, Strategy, Trial, TuningRecord, derived_target
 from segbench_lib.tuning import _sensitivity, _space, _strategies
 from segbench_lib.tuning._journal import add_to_journal
 from segbench_lib.tuning._ledger import Ledger
@@ -62,13 +54,9 @@ class Search:
             bench.target = params.target_miou
         elif math.isinf(bench.target):
             seeds = [bench.seed(f"baseline-{at}") for at in range(params.tune.confirm_seeds)]
-            self._baseline = bench.repeat(
-                "baseline", self._default | {"epochs": params.epochs}, seeds, "baseline"
-            )
+            self._baseline = bench.repeat("baseline", self._default | {"epochs": params.epochs}, seeds, "baseline")
             if not (
-                mious := [
-                    trial.best_miou for trial in self._baseline if trial.best_miou and trial.state != "failed"
-                ]
+                mious := [trial.best_miou for trial in self._baseline if trial.best_miou and trial.state != "failed"]
             ):
                 raise RunError(
                     f"The default settings fail ({self._baseline[0].detail}), so they give no target. Set target_miou."
@@ -102,15 +90,8 @@ class Search:
         for name, strategy in self._strategies.items():
             if strategy.best:
                 judged[name] = strategy.judged = self._judge(strategy.best)
-        winner = min(
-            judged, key=lambda name: statistics.fmean(trial.cost or math.inf for trial in judged[name])
-        )
-        searched = [
-            trial
-            for found in self._strategies.values()
-            for trial in found.trials
-            if trial.purpose == "search"
-        ]
+        winner = min(judged, key=lambda name: statistics.fmean(trial.cost or math.inf for trial in judged[name]))
+        searched = [trial for found in self._strategies.values() for trial in found.trials if trial.purpose == "search"]
         record = TuningRecord(
             key=self._key,
             finished_at=_folder.now(),
@@ -122,18 +103,14 @@ class Search:
             objective=params.tune.objective,
             rule=params.tune.rule,
             target_miou=target,
-            target_rule="as the profile sets it"
-            if params.target_miou
-            else f"{TARGET_RULE} of the default settings",
+            target_rule="as the profile sets it" if params.target_miou else f"{TARGET_RULE} of the default settings",
             max_epochs=self._bench.max_epochs,
             space=self._space,
             default=self._default,
             baseline=self._baseline,
             default_judged=judged["default"],
             strategies={
-                name: self._strategies[name]
-                for name in ("grid", "random", "bayesian")
-                if name in self._strategies
+                name: self._strategies[name] for name in ("grid", "random", "bayesian") if name in self._strategies
             },
             winner=winner,
             importances=_sensitivity.importances(self._space, searched),
@@ -164,13 +141,9 @@ class Search:
 
     def _note(self, slot: str, trial: Trial) -> None:
         shown = ", ".join(f"{name} {value}" for name, value in trial.settings.items())
-        outcome = (
-            f"{trial.state} after {number(trial.epochs)} epochs" if trial.purpose != "baseline" else "trained"
-        )
+        outcome = f"{trial.state} after {number(trial.epochs)} epochs" if trial.purpose != "baseline" else "trained"
         detail = trial.detail or f"mIoU {trial.best_miou:.3f}"
         print(f"{slot}: {shown}: {outcome}, {detail}, {number(trial.device_s, 2)} s", flush=True)
         if trial.purpose == "search":
             study_name = f"{slot.partition('-')[0]} {self._key[:8]}"
-            add_to_journal(
-                self._params.results_folder / "tuning" / "journal.log", study_name, self._space, trial
-            )
+            add_to_journal(self._params.results_folder / "tuning" / "journal.log", study_name, self._space, trial)

@@ -24,14 +24,11 @@ def importances(space: _space.Space, trials: Sequence[Trial]) -> list[Importance
     def shares(sample: Sequence[Trial]) -> list[float]:
         with warnings.catch_warnings(action="ignore"):  # about being experimental
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
-            found = optuna.importance.get_param_importances(
-                _space.as_study(space, sample), evaluator=evaluator
-            )
+            found = optuna.importance.get_param_importances(_space.as_study(space, sample), evaluator=evaluator)
         return [min(1.0, found.get(name, 0.0)) for name in space]
 
     resampled = [
-        shares([trials[at] for at in random.integers(len(trials), size=len(trials))])
-        for _ in range(RESAMPLES)
+        shares([trials[at] for at in random.integers(len(trials), size=len(trials))]) for _ in range(RESAMPLES)
     ]
     lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0)
     found = [

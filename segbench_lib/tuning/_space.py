@@ -33,9 +33,7 @@ def grid(tune: Tune) -> list[Settings]:
     for (name, span), dimension in zip(initial_space(tune).items(), tune.space.values(), strict=True):
         shares = np.linspace(0, 1, dimension.grid_points) if dimension.grid_points > 1 else [0.5]
         axes.append(dict.fromkeys(span.choices or [_value(name, span, float(share)) for share in shares]))
-    points: list[Settings] = [
-        dict(zip(tune.space, values, strict=True)) for values in itertools.product(*axes)
-    ]
+    points: list[Settings] = [dict(zip(tune.space, values, strict=True)) for values in itertools.product(*axes)]
     random.Random(tune.seed).shuffle(points)
     return points
 
@@ -81,17 +79,13 @@ def log_costs(trials: Sequence[Trial]) -> list[float]:
 
 
 def best_trials(history: Sequence[Trial]) -> list[Trial]:
-    return sorted(
-        (trial for trial in history if trial.cost), key=lambda trial: (trial.state != "reached", trial.cost)
-    )
+    return sorted((trial for trial in history if trial.cost), key=lambda trial: (trial.state != "reached", trial.cost))
 
 
 def most_promising(space: Space, candidates: Sequence[Trial], history: Sequence[Trial]) -> Settings:
     """The candidate whose neighbourhood did best. One good trial among poor neighbours is probably luck."""
     space, costs = covering(space, history), np.array(log_costs(history))
-    places = np.array(
-        [[share_of(span, trial.settings[name]) for name, span in space.items()] for trial in history]
-    )
+    places = np.array([[share_of(span, trial.settings[name]) for name, span in space.items()] for trial in history])
 
     def expected(candidate: Trial) -> float:
         here = [share_of(span, candidate.settings[name]) for name, span in space.items()]
@@ -119,9 +113,7 @@ def refine(space: Space, history: Sequence[Trial]) -> Space:
                     kept.add(beyond)
             refined[name] = Range(choices=sorted({_tidy(name, value) for value in kept}))
         elif span.choices:
-            refined[name] = Range(
-                choices=[choice for choice in span.choices if choice in values] or span.choices
-            )
+            refined[name] = Range(choices=[choice for choice in span.choices if choice in values] or span.choices)
         else:
             shares = [share_of(span, value) for value in values]
             low = -0.5 if shares[0] < EDGE else max(0.0, min(shares) - 0.15)

@@ -27,11 +27,7 @@ def grid_search(bench: Bench) -> Strategy:
 def random_search(bench: Bench, most_hours: float | None) -> Strategy:
     space = _space.initial_space(bench.tune)
     return _plain_search(
-        bench,
-        "random",
-        bench.tune.trials,
-        lambda number: _space.draw(space, bench.seed(f"draw-{number}")),
-        most_hours,
+        bench, "random", bench.tune.trials, lambda number: _space.draw(space, bench.seed(f"draw-{number}")), most_hours
     )
 
 
@@ -60,9 +56,7 @@ def compare(incumbent: Sequence[Trial], challenger: Sequence[Trial]) -> tuple[fl
 
 def _good_cost(trials: Sequence[Trial]) -> float:
     """The mean of the best three, since the best alone is the luckiest."""
-    costs = [
-        trial.cost for trial in _space.best_trials(trials)[:3] if trial.state == "reached" and trial.cost
-    ]
+    costs = [trial.cost for trial in _space.best_trials(trials)[:3] if trial.state == "reached" and trial.cost]
     return statistics.fmean(costs) if costs else math.inf
 
 
@@ -126,9 +120,9 @@ class Evaluator:
             if not self._affords(1 + reserved, done):
                 return None
             history = [*earlier, *done]
-            return self._propose(
-                space, history, self._bench.seed(f"propose-{number}-{slot}")
-            ), HOPELESS * _good_cost(history)
+            return self._propose(space, history, self._bench.seed(f"propose-{number}-{slot}")), HOPELESS * _good_cost(
+                history
+            )
 
         count = min(self._tune.round_trials, self._tune.trials - len(self._trials) - reserved)
         found = self._bench.run(f"bayesian-round{number}", count, "search", choose, round_number=number)
@@ -137,13 +131,7 @@ class Evaluator:
 
     def _judge(self, space: Space, found: list[Trial]) -> Round:
         result = Round(
-            space=space,
-            trials=len(found),
-            challenger=None,
-            gain=None,
-            detectable_gain=None,
-            accepted=False,
-            outcome="",
+            space=space, trials=len(found), challenger=None, gain=None, detectable_gain=None, accepted=False, outcome=""
         )
         reached = [trial for trial in _space.best_trials(found) if trial.state == "reached"]
         if not reached:
@@ -157,9 +145,7 @@ class Evaluator:
             result.gain = 1 - math.exp(after - before)
             result.accepted = result.gain > LEAST_GAIN
             result.outcome = (
-                "Accepted on one seed, unconfirmed."
-                if result.accepted
-                else "Stopped: the gain is not over 1%."
+                "Accepted on one seed, unconfirmed." if result.accepted else "Stopped: the gain is not over 1%."
             )
         else:
             result.challenger = _space.most_promising(space, reached, self._searched)
@@ -191,8 +177,6 @@ class Evaluator:
         number = len(self._rounds) + 1
         phase = f"bayesian-round{number}-{role}"
         seeds = [self._bench.seed(f"{phase}-{at}") for at in range(count)]
-        runs = self._bench.repeat(
-            phase, settings, seeds, "confirm", number, CONFIRM_LIMIT * _good_cost(self._searched)
-        )
+        runs = self._bench.repeat(phase, settings, seeds, "confirm", number, CONFIRM_LIMIT * _good_cost(self._searched))
         self._trials += runs
         return runs

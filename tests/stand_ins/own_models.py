@@ -5,9 +5,7 @@ from torch import nn
 
 
 def with_dropout(num_classes):
-    return nn.Sequential(
-        nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.3), nn.Conv2d(8, num_classes, 1)
-    )
+    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.3), nn.Conv2d(8, num_classes, 1))
 
 
 def half_size(classes):

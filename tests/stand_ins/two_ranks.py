@@ -20,6 +20,4 @@ loop = Loop(engine, Feed(dataset), dataset, settings, seed=1)
 loss, confusion = loop.evaluate("test")  # nine crops: the last batch leaves one rank with nothing
 engine.backward(*next(loop._load("train", [[0, 1, 2]])))  # still in evaluation mode, so batch norm is frozen
 if team.leads:
-    torch.save(
-        {"loss": loss, "confusion": torch.from_numpy(confusion), "gradient": engine.gradient()}, sys.argv[2]
-    )
+    torch.save({"loss": loss, "confusion": torch.from_numpy(confusion), "gradient": engine.gradient()}, sys.argv[2])

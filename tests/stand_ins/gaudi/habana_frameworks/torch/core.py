@@ -16,9 +16,7 @@ from habana_frameworks.torch import LAZY
 FORWARD_S = 1000.0
 POOL_BYTES = 94 * 2**30
 WATTS = 500
-state = SimpleNamespace(
-    queued_s=0.0, passed_s=0.0, unmarked=None, acquired=False, peak=0, calls=[], batch_sizes=set()
-)
+state = SimpleNamespace(queued_s=0.0, passed_s=0.0, unmarked=None, acquired=False, peak=0, calls=[], batch_sizes=set())
 _real = SimpleNamespace(
     perf_counter=time.perf_counter, to=torch.Tensor.to, module_to=torch.nn.Module.to, argmax=torch.Tensor.argmax,
     backward=torch.Tensor.backward, autocast=torch.autocast, save=torch.save,
@@ -47,9 +45,7 @@ def _on_host(arguments):
 def _argmax(tensor, *arguments):
     assert state.unmarked != "optimizer", "no step mark after the optimiser"
     if os.environ.get("STAND_IN_FULL"):
-        raise RuntimeError(
-            "[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::805306368 (768)MB"
-        )
+        raise RuntimeError("[Rank:0] FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::805306368 (768)MB")
     state.queued_s += FORWARD_S
     state.peak = 3 * 2**30
     state.batch_sizes.add(len(tensor))
@@ -93,6 +89,10 @@ def _wrap_in_hpu_graph(module):
     return module
 
 
+def _save(content, file, pickle_protocol=4 if LAZY else 2):
+    _real.save(content, file, pickle_protocol=pickle_protocol)
+
+
 def _forbidden(*_, **__):
     raise AssertionError("this operation waits for the host, or falls back to it")
 
@@ -109,15 +109,11 @@ torch.hpu = SimpleNamespace(
 )
 time.perf_counter = lambda: _real.perf_counter() + state.passed_s
 torch.Tensor.to = lambda tensor, *arguments, **named: _real.to(tensor, *_on_host(arguments), **named)
-torch.nn.Module.to = lambda module, *arguments, **named: _real.module_to(
-    module, *_on_host(arguments), **named
-)
+torch.nn.Module.to = lambda module, *arguments, **named: _real.module_to(module, *_on_host(arguments), **named)
 torch.Tensor.argmax, torch.Tensor.backward = _argmax, _backward
 torch.Tensor.item, torch.Tensor.cpu = _waiting(torch.Tensor.item), _waiting(torch.Tensor.cpu)
 torch.autocast, torch.compile = _autocast, _compile
 torch.bincount = torch.Tensor.scatter_add_ = torch.Tensor.nonzero = _forbidden
-torch.save = lambda content, file, pickle_protocol=4 if LAZY else 2: _real.save(
-    content, file, pickle_protocol=pickle_protocol
-)
+torch.save = _save
 register_optimizer_step_pre_hook(_before_optimizer)
 register_optimizer_step_post_hook(_after_optimizer)
