@@ -37,7 +37,7 @@ lab: install
 	$(PY) -m jupyterlab notebooks
 
 test: install
-	$(PY) -m pytest
+	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: install
 	$(PY) -m ruff check .

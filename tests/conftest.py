@@ -7,6 +7,7 @@ from helpers import STAND_INS
 from hypothesis import settings
 
 os.environ["TQDM_DISABLE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # test files run side by side, and idle OpenMP threads spin
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")]))
 sys.path.append(str(STAND_INS))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

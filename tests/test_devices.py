@@ -35,7 +35,7 @@ def test_gaudi_timers_wait_for_the_device(tmp_path, device, call):
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == {
         "batch_sizes": {"reference": [1, 2, 4], "tuned": [4]},
-        "calls": [call],
+        "calls": ["autocast", call],
     }
     paths = sorted(tmp_path.rglob("results_*.json"))
     for result, steps, samples, precision in zip(

@@ -102,7 +102,8 @@ class Engine:
         self.optimizer.zero_grad(set_to_none=True)
         loss_sum, confusion, logits = self._train(images, labels)
         # The mean over the labelled pixels of all cards. A batch with none gives 0, not NaN.
-        loss = loss_sum / self.team.mean_(confusion.sum().float().clamp(min=1e-3))
+        labelled = confusion.sum().view(1).float()  # torch's lazy device would widen a scalar to float64
+        loss = loss_sum / self.team.mean_(labelled.clamp(min=1e-3))
         (self._scaler.scale(loss) if self._scaler else loss).backward()
         self.tally.add(loss_sum.detach(), confusion, labels.numel())
         return logits

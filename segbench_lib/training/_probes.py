@@ -17,6 +17,8 @@ from segbench_lib.training._feeds import Batch
 LEAST_QUERIES = {50: 10, 90: 64, 99: 662}
 MOST_QUERIES = 1000
 WARM_UP_QUERIES = 10
+_FILLING_PRODUCT_S = 0.003  # a shorter product may not fill the device
+_LARGEST_SIDE = 8192
 
 
 def spread_ms(seconds: list[float]) -> Spread:
@@ -77,18 +79,23 @@ def repeat_for(clock: Clock, work: Callable[[], object], seconds: float, least: 
 
 def matrix_tflops(device: Device, clock: Clock, recipe: Recipe) -> float:
     """The best rate of one large matrix product, in the precision that the convolutions use."""
-    side = 1024 if device.kind == "cpu" else 8192
-    left, right = (torch.randn(side, side).to(DTYPES[recipe.precision]).to(device.torch_device) for _ in range(2))
-    kept = [left]  # a lazy device would skip a product that nothing refers to
 
-    def multiply() -> None:
-        kept[0] = left @ right
-        device.mark_step()
+    def best_s(side: int) -> float:
+        left, right = (torch.randn(side, side).to(DTYPES[recipe.precision]).to(device.torch_device) for _ in range(2))
+        kept = [left]  # a lazy device would skip a product that nothing refers to
 
-    before = torch.get_float32_matmul_precision()
+        def multiply() -> None:
+            kept[0] = left @ right
+            device.mark_step()
+
+        return min(clock.time(multiply) for _ in range(8))
+
+    before, side = torch.get_float32_matmul_precision(), 1024
     torch.set_float32_matmul_precision("high" if recipe.precision == "tf32" else "highest")
     try:
-        return 2 * side**3 / min(clock.time(multiply) for _ in range(8)) / 1e12
+        while (seconds := best_s(side)) < _FILLING_PRODUCT_S and side < _LARGEST_SIDE:
+            side *= 2
+        return 2 * side**3 / seconds / 1e12
     finally:
         torch.set_float32_matmul_precision(before)
 

@@ -17,6 +17,7 @@ CONFIRM_LIMIT = 3.0  # times that cost; a rerun is cut off there, on both sides 
 # One-sided. A challenger is tested at most twice, so a round claims a gain that is not there in under 8%.
 SIGNIFICANCE = 0.04
 POWER = 0.8
+OVERRUN = 1.25  # of a budget in hours: a search that is paid for is confirmed, unless that would pass this
 
 
 def grid_search(bench: Bench) -> Strategy:
@@ -105,16 +106,21 @@ class Evaluator:
     def _searched(self) -> list[Trial]:
         return [trial for trial in self._trials if trial.purpose == "search"]
 
-    def _affords(self, more: int, also: Sequence[Trial] = ()) -> bool:
+    @property
+    def _reruns_needed(self) -> int:
+        """To judge a round: the challenger's, and the first time also the incumbent's."""
+        each = 1 if self._tune.rule == "plain" else self._tune.confirm_seeds
+        return (self._tune.rule == "confirmed") * each + (not self._incumbent_runs) * each
+
+    def _affords(self, more: int, also: Sequence[Trial] = (), slack: float = 1.0) -> bool:
         spent = [*self._trials, *also]
         typical = hours(spent) / len(spent) if spent else 0.0
-        within_hours = hours(spent) + more * typical <= (self._tune.device_hours or math.inf)
+        within_hours = hours(spent) + more * typical <= slack * (self._tune.device_hours or math.inf)
         return within_hours and len(spent) + more <= self._tune.trials
 
     def _search(self, space: Space) -> list[Trial]:
         number, earlier = len(self._rounds) + 1, self._searched
-        each = 1 if self._tune.rule == "plain" else self._tune.confirm_seeds
-        reserved = (self._tune.rule == "confirmed") * each + (not self._incumbent_runs) * each
+        reserved = self._reruns_needed
 
         def choose(slot: int, done: list[Trial]) -> Choice:
             if not self._affords(1 + reserved, done):
@@ -136,6 +142,9 @@ class Evaluator:
         reached = [trial for trial in _space.best_trials(found) if trial.state == "reached"]
         if not reached:
             result.outcome = "Stopped: no trial of this round reached the target in time."
+            return result
+        if not self._affords(self._reruns_needed, slack=OVERRUN):
+            result.outcome = "Stopped: the budget leaves no room to confirm this round."
             return result
         result.challenger = reached[0].settings
         if self._tune.rule == "plain":

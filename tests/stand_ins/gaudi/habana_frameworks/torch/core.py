@@ -4,6 +4,7 @@ Each forward pass queues FORWARD_S of work. synchronize(), item() and cpu() then
 A step mark does not. So a timer that fails to wait reads milliseconds where it should read FORWARD_S.
 """
 
+import contextlib
 import os
 import time
 from types import SimpleNamespace
@@ -16,10 +17,12 @@ from habana_frameworks.torch import LAZY
 FORWARD_S = 1000.0
 POOL_BYTES = 94 * 2**30
 WATTS = 500
-state = SimpleNamespace(queued_s=0.0, passed_s=0.0, unmarked=None, acquired=False, peak=0, calls=[], batch_sizes=set())
+state = SimpleNamespace(
+    queued_s=0.0, passed_s=0.0, unmarked=None, optimizing=False, acquired=False, peak=0, calls=[], batch_sizes=set()
+)
 _real = SimpleNamespace(
     perf_counter=time.perf_counter, to=torch.Tensor.to, module_to=torch.nn.Module.to, argmax=torch.Tensor.argmax,
-    backward=torch.Tensor.backward, autocast=torch.autocast, save=torch.save,
+    backward=torch.Tensor.backward, save=torch.save,
 )  # fmt: skip
 
 
@@ -59,15 +62,18 @@ def _backward(tensor, *arguments):
 
 def _before_optimizer(*_):
     assert state.unmarked != "backward", "no step mark after backward"
+    state.optimizing = True
 
 
 def _after_optimizer(*_):
+    state.optimizing = False
     state.unmarked = "optimizer" if LAZY else None
 
 
 def _waiting(method):
     def wrapper(tensor, *arguments, **named):
-        _synchronize()
+        if not state.optimizing:  # the step counters that an optimiser reads live on the host
+            _synchronize()
         return method(tensor, *arguments, **named)
 
     return wrapper
@@ -75,7 +81,8 @@ def _waiting(method):
 
 def _autocast(device_type, dtype, enabled, **named):
     assert device_type == "hpu" and dtype == torch.bfloat16
-    return _real.autocast("cpu", dtype, enabled, **named)
+    state.calls += ["autocast"] * enabled
+    return contextlib.nullcontext()  # many processors emulate bf16, at a crawl
 
 
 def _compile(module, backend, dynamic):
