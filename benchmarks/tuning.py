@@ -31,7 +31,7 @@ SETTINGS = {
     "schedule": "constant",
     "tune.evaluations_per_epoch": 2,
     "tune.trials": 1000,
-    "tune.round_trials": 10,
+    "tune.round_trials": 20,
     "tune.space": {
         "learning_rate": {"low": 3e-4, "high": 1e-1, "log": True, "grid_points": 8},
         "batch_size": [4, 8, 16, 32],
@@ -60,8 +60,8 @@ def main() -> None:
     parser.add_argument("--data", required=True, help="real CARLA frames")
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--searches", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=4)
+    parser.add_argument("--searches", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=4, help="1 to 3 served to develop the method")
     arguments = parser.parse_args()
     device = open_device(arguments.device)
     from segbench_lib.training import Objective

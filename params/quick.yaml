@@ -6,7 +6,7 @@ data: null            # a folder, a zip or kaggle:owner/slug; null generates str
 frame_height: 96      # taller frames are scaled down to this
 crop_height: 64
 crop_width: 96
-crops_per_frame: 5
+crops_per_frame: 4
 split: frame
 
 model: unet
@@ -22,5 +22,7 @@ recipes: [reference, tuned]
 tune:
   space:
     learning_rate: {low: 1e-3, high: 3e-2, log: true, grid_points: 3}
-    batch_size: [4, 8, 16]
-  trials: 26
+    batch_size: [4, 8]
+  evaluations_per_epoch: 2
+  trials: 20          # room for two rounds and their confirmation
+  round_trials: 7

@@ -42,7 +42,8 @@ class Made:
 
 
 def search(data, workdir, log=None, dies=False, **overrides):
-    base = {"target_miou": 0.5, "learning_rate": 2e-3, "tune.max_epochs": 6}
+    base = {"target_miou": 0.5, "learning_rate": 2e-3, "tune.max_epochs": 6, "tune.space.batch_size": [4, 8, 16]}
+    base |= {"tune.trials": 26, "tune.round_trials": 8}
     found = tuning.Search(Made(data, log, dies), params.load("quick", base | overrides, workdir))
     for strategy in ("grid", "bayesian", "random"):
         found.run(strategy)
