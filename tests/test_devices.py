@@ -188,6 +188,13 @@ def test_cuda_memory_is_the_allocators_peak_and_energy_is_the_used_cards(cuda, m
     assert (monitor.energy().train_j, reading.power_w, reading.clock_mhz, reading.throttled) == (900, 650, None, True)
 
 
+def test_the_cpu_peak_leaves_out_what_an_earlier_phase_freed(cpu):
+    held = [torch.ones(2**16, dtype=torch.uint8) for _ in range(4000)]  # small blocks come from the heap
+    before, held = cpu.memory().allocated_bytes, held[::100]
+    cpu.release_memory()
+    assert before - cpu.memory().allocated_bytes > 150 * 2**20 or sys.platform != "linux"
+
+
 def test_the_cpu_peak_includes_memory_already_freed(cpu):
     monitor = Monitor(cpu)
     for name, megabytes in (("large", 300), ("small", 1)):

@@ -255,7 +255,7 @@ def test_autotune_keeps_the_fastest_candidate_that_passes_parity(cpu, generated,
     assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=9.9, inference_ms=9.9)]) == a
     assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=8, inference_ms=9)]) == c
     monkeypatch.setattr(_recipes, "_SECONDS_EACH", 0)
-    monkeypatch.setattr("segbench_lib.training._engine.conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1))
+    monkeypatch.setattr(cpu, "conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1))
     run = start(cpu, generated, tmp_path, "tuned", autotune="on")
     assert not run.recipe.fuse_relu and all(
         found.problem == "failed parity" for found in run._candidates if found.recipe.fuse_relu

@@ -115,7 +115,7 @@ def _configuration(experiment: Experiment) -> Html:
     first = experiment.first
     data, model, params = first.data, first.model, first.params
     leakage, labelled = data.leakage, sum(info.pixels for info in data.classes)
-    origin = {"generated": "generated", "files": "the user's files", "kaggle": "from Kaggle"}[data.origin]
+    origin = {"generated": "not real", "files": "the user's files", "kaggle": "from Kaggle"}[data.origin]
     pixels = "an unknown share" if leakage.test_pixels_in_train is None else f"{leakage.test_pixels_in_train:.1%}"
     work = (
         f"{number(model.forward_flops / 1e9)} GFLOP forward, {number(model.train_flops / 1e9)} with backward"

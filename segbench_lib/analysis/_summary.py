@@ -29,7 +29,7 @@ def summary(evidence: Evidence) -> Html:
     verdicts = [line for experiment in evidence.drawn for line in _verdicts(experiment)]
     headline = m.measure_table(
         "headline",
-        "Headline figures: the mean over seeds, trimmed from five. Latency is the median with host transfer; "
+        "Headline figures: the mean over seeds, trimmed if five or more. Latency is the median with host transfer; "
         "memory leaves out resident data.",
         evidence.series,
         [m.MIOU, m.ACCURACY, m.THROUGHPUT, m.TO_TARGET, m.INFERENCE, m.LATENCY, m.MEMORY],

@@ -276,7 +276,9 @@ def _input(record: SweepRecord, points: list[Point]) -> Html:
         )
 
     def busy(point: Point) -> float | None:
-        return statistics.fmean(bare.step_ms) / statistics.fmean(point.fed_step_ms) if point.fed_step_ms else None
+        if not point.fed_step_ms:
+            return None
+        return statistics.fmean(point.step_ms or bare.step_ms) / statistics.fmean(point.fed_step_ms)
 
     answers = []
     for series, found in _by_series([point for point in points if point.fed_step_ms]).items():
@@ -303,5 +305,11 @@ def _input(record: SweepRecord, points: list[Point]) -> Html:
         f"Input pipelines on {record.device}, under the tuned recipe. The device counts as the limit from {BUSY:.0%} of"
         f" the bare rate.{shared}"
     )
-    columns = ["Source", "Loader", "Input alone (samples/s)", "Training (samples/s)", "Of the bare rate (%)"]
+    columns = [
+        "Source",
+        "Loader",
+        "Input alone (samples/s)",
+        "Training (samples/s)",
+        "Of bare steps timed beside it (%)",
+    ]
     return join(bullets(answers, "sweep-answers"), table("sweep-input", caption, columns, rows))

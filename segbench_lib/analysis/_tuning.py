@@ -74,17 +74,14 @@ def show_tuning(found: TuningRecord | Strategy | None) -> Html:
     devices = listing(
         dict.fromkeys(trial.device for strategy in found.strategies.values() for trial in strategy.trials)
     )
-    spent = [
-        f"{name} search took {duration(3600 * one.device_hours)} of device time"
-        for name, one in found.strategies.items()
-    ]
+    spent = [f"{duration(3600 * one.device_hours)} for {name} search" for name, one in found.strategies.items()]
     return join(
         paragraph(
             f"Measured with {found.model} under {found.recipe} on {devices or 'no device'}; data: {data}.",
             f"The objective is {found.objective} to a validation mIoU of {found.target_miou:.3f} ({found.target_rule}),"
             f" within {plural(found.max_epochs, 'epoch')}.",
         ),
-        bullets([("Result.", _conclusion(found)), ("Cost.", f"{listing(spent)}.")], "tuning-answers"),
+        bullets([("Result.", _conclusion(found)), ("Cost.", f"Device time was {listing(spent)}.")], "tuning-answers"),
         _comparison(found),
         _best_so_far(found),
         [_rounds(strategy) for strategy in found.strategies.values()],
@@ -235,7 +232,7 @@ def _best_so_far(record: TuningRecord) -> Html:
     _plots.legend(figure, keys)
     return _plots.finish(
         "tuning-progress",
-        "Best trial so far against hours spent. Lines flatter, being the luckiest seed of many; each mark is that"
+        "Best trial so far against hours spent. A line is too kind, being the luckiest seed of many; each mark is that"
         " winner on fresh seeds.",
         figure,
     )

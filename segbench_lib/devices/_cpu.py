@@ -1,6 +1,7 @@
 """The host's processor."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import re
@@ -68,7 +69,7 @@ class Cpu(Device):
             fused_optimizer=True,
             skip_bias=True,
             fold_norm=True,
-            fuse_relu=True,
+            fuse_relu=not compiled,  # the compiler fuses it with more
             static_shapes=True,
             feed="resident",
             compiler="inductor" if compiled else None,
@@ -77,6 +78,18 @@ class Cpu(Device):
         if "bf16" in self.precisions:
             recipes.insert(0, lean.but(label="bf16, rewritten", precision="bf16"))
         return recipes
+
+    @staticmethod
+    def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if images.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
+            return Device.conv_relu(images, weight, bias)
+        fused = torch.ops.mkldnn._convolution_pointwise(images, weight, bias, [1, 1], [1, 1], [1, 1], 1, "relu", [], "")
+        return fused.contiguous(memory_format=torch.channels_last)
+
+    def release_memory(self) -> None:
+        # glibc keeps what was freed, so every later peak would read as high as the largest so far.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     @contextlib.contextmanager
     def memory_guard(self) -> Iterator[None]:
@@ -95,15 +108,7 @@ class Cpu(Device):
         return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
 
 
-@conv_relu.register_kernel("cpu")
-def _conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    if images.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
-        result = torch.conv2d(images, weight, bias, padding=1).relu_()
-    else:
-        result = torch.ops.mkldnn._convolution_pointwise(
-            images, weight, bias, [1, 1], [1, 1], [1, 1], 1, "relu", [], ""
-        )
-    return result.contiguous(memory_format=torch.channels_last)
+conv_relu.register_kernel("cpu", Cpu.conv_relu)
 
 
 def processor_name() -> str:

@@ -92,6 +92,11 @@ class Cuda(Device):
             "cudnn_benchmark": cudnn.benchmark,
         }
 
+    @staticmethod
+    def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        fused = torch.cudnn_convolution_relu(images, weight, bias, (1, 1), (1, 1), (1, 1), 1)
+        return fused.contiguous(memory_format=torch.channels_last)
+
     def meter(self) -> Meter:
         return _Nvml(f"GPU-{self._properties.uuid}")
 
@@ -144,10 +149,7 @@ class _Nvml:
             return None
 
 
-@conv_relu.register_kernel("cuda")
-def _conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    result = torch.cudnn_convolution_relu(images, weight, bias, (1, 1), (1, 1), (1, 1), 1)
-    return result.contiguous(memory_format=torch.channels_last)
+conv_relu.register_kernel("cuda", Cuda.conv_relu)
 
 
 def _index(name: str) -> int:

@@ -105,6 +105,11 @@ class Device(ABC):
         mode = {"mode": "reduce-overhead"} if recipe.graphs and not training else {}
         return torch.compile(module, backend=recipe.compiler, dynamic=False, **mode)  # type: ignore[call-overload]
 
+    @staticmethod
+    def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """A 3x3 convolution, its bias and ReLU. Back ends have fused kernels; this is their portable twin."""
+        return torch.conv2d(images, weight, bias, padding=1).relu_().contiguous(memory_format=torch.channels_last)
+
     def confusion(self, labels: Tensor, predictions: Tensor, classes: int) -> Tensor:
         """Exact counts, rows being truth, with static shapes and no wait. Ignored labels are left out."""
         cells = torch.where(labels < classes, labels * classes + predictions, classes * classes)
@@ -142,10 +147,9 @@ class Device(ABC):
         return [torch.profiler.ProfilerActivity.CPU]
 
 
-@torch.library.custom_op("segbench::conv_relu", mutates_args=())
-def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """A 3x3 convolution, its bias and ReLU. Back ends register fused kernels; this is their portable twin."""
-    return torch.conv2d(images, weight, bias, padding=1).relu_().contiguous(memory_format=torch.channels_last)
+# A compiler cannot trace the vendors' fused kernels, so it gets them as one operator. Calling through it costs
+# 60 microseconds, which is why uncompiled recipes call the device directly.
+conv_relu = torch.library.custom_op("segbench::conv_relu", Device.conv_relu, mutates_args=())
 
 
 @conv_relu.register_fake

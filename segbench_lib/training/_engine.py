@@ -75,7 +75,8 @@ class Engine:
         self._scaler = torch.amp.GradScaler(device.torch_device.type) if recipe.precision == "fp16" else None
         self._twin = self.model
         if recipe.fold_norm:
-            self._twin = folded(self.model, DTYPES[recipe.precision], conv_relu if recipe.fuse_relu else None)
+            fused = conv_relu if recipe.compiler else device.conv_relu
+            self._twin = folded(self.model, DTYPES[recipe.precision], fused if recipe.fuse_relu else None)
 
         def prepare(kind: type[_Logits], model: nn.Module, training: bool) -> Callable[..., Any]:
             module: nn.Module = kind(model, device, recipe, classes)

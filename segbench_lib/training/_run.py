@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import digest, locked
-from segbench_lib._units import duration
+from segbench_lib._units import duration, plural
 from segbench_lib.data import Dataset
 from segbench_lib.devices._device import Device
 from segbench_lib.models._build import build_model, describe
@@ -113,6 +113,7 @@ class Run:
             return
         with self._part("warm_up", memory="warm_up"):
             self._loop.warm_up()
+            self._device.release_memory()  # what parity and compiling left cached is no part of training's peak
             batch = self._loop.first_batch()
             self._engine.start_training()
             step_s = min(self._clock.time(lambda: self._engine.step(*batch)) for _ in range(2))
@@ -124,7 +125,7 @@ class Run:
         # A validation batch costs about a third of a step.
         steps = (self._dataset.size("train") + self._dataset.size("val") / 3) / self._loop.batch_size
         left = self._params.epochs - len(self.history)
-        self._say(f"estimate: about {duration(step_s * steps * left)} for {left} epochs")
+        self._say(f"estimate: about {duration(step_s * steps * left)} for {plural(left, 'epoch')}")
 
     def fit(self) -> list[Epoch]:
         """Train to the last epoch, from the last finished one. Every epoch ends in a checkpoint."""

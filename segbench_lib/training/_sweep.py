@@ -32,6 +32,7 @@ from segbench_lib.training._sweep_plan import plan
 
 CLASSES = 20
 _WARM_STEPS = 2
+_BARE_STEPS = 4
 _MOST_DEATHS = 2  # once may be the user stopping the sweep
 
 
@@ -166,10 +167,13 @@ class Sweep:
             return 1e3 * self._clock.time(lambda: [use(*next(stream)) for _ in range(timed)]) / timed
 
         try:
+            point.feed_ms.append(batch_ms(lambda *_: None))
+            # After the workers have started: the first steps after a fork pay for copying every page they touch.
             engine.start_training()
             batch = self._random_batch(point)
             repeat_for(self._clock, lambda: engine.step(*batch), 0, _WARM_STEPS, _WARM_STEPS)
-            point.feed_ms.append(batch_ms(lambda *_: None))
+            bare_s = sum(repeat_for(self._clock, lambda: engine.step(*batch), 0, _BARE_STEPS, _BARE_STEPS))
+            point.step_ms.append(1e3 * bare_s / _BARE_STEPS)  # beside the fed steps, so that drift falls on both
             point.fed_step_ms.append(batch_ms(engine.step))
         finally:
             feed.close()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from segbench_lib._host import core_count
+from segbench_lib._units import plural
 from segbench_lib.devices._device import Device
 from segbench_lib.params import Params
 from segbench_lib.records._result import Recipe
@@ -63,11 +64,11 @@ def plan(part: Part, device: Device, params: Params) -> list[Point]:
     loader = tuned.but(feed="loader", pin_memory=device.reference().pin_memory)
     points = [point("no input", "a batch already on the device", tuned)]
     for source, series in (("png", "PNG files"), ("store", "frame store")):
-        points += [point(series, f"{count} workers", loader.but(workers=count), source=source) for count in counts]
+        points += [point(series, plural(count, "worker"), loader.but(workers=count), source=source) for count in counts]
     other_way = loader.but(workers=counts[-1], pin_memory=not loader.pin_memory)
     lacking = {"status": "unsupported"} if device.kind == "cpu" else {}
     pinning = "pinned" if other_way.pin_memory else "not pinned"
-    points.append(point(f"frame store, {pinning}", f"{counts[-1]} workers", other_way, source="store", **lacking))
+    points.append(point(f"frame store, {pinning}", plural(counts[-1], "worker"), other_way, source="store", **lacking))
     lacking = {} if tuned.feed == "resident" else {"status": "unsupported"}
     return [*points, point("resident", "no loader", tuned, source="resident", **lacking)]
 
