@@ -225,3 +225,13 @@ def test_doubtful_tables_are_refused(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_table(tmp_path / "t.csv")
+
+
+def test_a_name_may_span_lines_and_loses_its_control_characters(tmp_path):
+    from segbench_lib.data._tables import read_table
+
+    (tmp_path / "t.csv").write_text('name,r,g,b\n"road\nline",1,2,3\n\x1b[32msky\x1b[0m\0,4,5,6\n')
+    assert [(tag.name, tag.colour) for tag in read_table(tmp_path / "t.csv")] == [
+        ("road line", (1, 2, 3)),
+        ("sky", (4, 5, 6)),
+    ]

@@ -106,3 +106,9 @@ def test_the_parameter_page_lists_every_key_with_its_default():
     for key, default in defaults.items():
         if isinstance(default, bool | int | float | str):
             assert rows[key] == (f"{default:g}" if isinstance(default, float) else str(default).lower()), key
+
+
+def test_an_empty_profile_is_refused(tmp_path):
+    (tmp_path / "cut.yaml").touch()
+    with pytest.raises(InputError, match="cut.yaml is empty"):
+        params.load(tmp_path / "cut.yaml")

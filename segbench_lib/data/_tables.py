@@ -24,6 +24,8 @@ _HEADINGS = {
 }
 _NUMBER = re.compile(r"\+?(\d+)([.,]0+)?")
 _HEX = re.compile(r"#([0-9a-fA-F]{6})")
+_QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]|"")*"(?![^,;\t\n])')  # a spreadsheet's may span lines
+_UNPRINTABLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0b-\x1f]")  # names are printed on terminals
 Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
@@ -78,6 +80,7 @@ def _lists_pictures(path: Path) -> bool:
 
 
 def _rows(text: str) -> list[Row]:
+    text = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", " "), _UNPRINTABLE.sub("", text))
     lines = [
         (number, line.replace("\xa0", " ").replace("\u200b", "").strip(" "))
         for number, line in enumerate(text.split("\n"), 1)

@@ -74,9 +74,9 @@ def profile_path(profile: str | Path) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     values = parse_yaml(read_text(path, MAX_FILE_BYTES), str(path))
-    if not isinstance(values, dict | None):
-        raise InputError(f"{path} must hold lines of the form 'key: value'.")
-    return values or {}
+    if not isinstance(values, dict):
+        raise InputError(f"{path} {'is empty; it ' * (values is None)}must hold lines of the form 'key: value'.")
+    return values
 
 
 def parse_yaml(text: str, source: str) -> Any:
