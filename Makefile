@@ -33,8 +33,9 @@ dashboard: install
 install:
 	@"$${MAKE_PYTHON:-python3}" scripts/install.py $${MAKE_PYTHON:+--in-place}
 
+# Vendors' containers run as root, which JupyterLab refuses unless told.
 lab: install
-	$(PY) -m jupyterlab notebooks
+	$(PY) -m jupyterlab notebooks $$([ "$$(id -u)" = 0 ] && echo --allow-root)
 
 test: install
 	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile

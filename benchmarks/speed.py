@@ -150,7 +150,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as autotune=on")
     arguments = parser.parse_args()
-    if not sys.stderr.isatty():
+    if not sys.stdout.isatty():
         os.environ["TQDM_DISABLE"] = "1"
     try:
         name = arguments.device or first_device()

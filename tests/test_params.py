@@ -96,13 +96,19 @@ def test_cards_are_matched_by_whole_words(reported, name):
 
 
 def test_the_parameter_page_lists_every_key_with_its_default():
-    rows = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs" / "parameters.md").read_text(), re.MULTILINE))
+    rows = dict(
+        re.findall(
+            r"^\| `([\w.]+)` \| (.*?) \|",
+            (ROOT / "docs" / "parameters.md").read_text().partition("## The plan")[2],
+            re.MULTILINE,
+        )
+    )
     sections = {"": params.Params, "sweep.": _sections.Sweep, "tune.": _sections.Tune, "cluster.": _sections.Cluster}
     sections["environments.DEVICE."] = _sections.Environment
     defaults = {
         prefix + key: field.default for prefix, model in sections.items() for key, field in model.model_fields.items()
     }
-    assert set(rows) == set(defaults) - {"sweep", "tune"} | {"extends"}
+    assert set(rows) == set(defaults) - {"sweep", "tune", "environments"} | {"extends"}
     for key, default in defaults.items():
         if isinstance(default, bool | int | float | str):
             assert rows[key] == (f"{default:g}" if isinstance(default, float) else str(default).lower()), key

@@ -23,7 +23,7 @@ def execute(name: str, output: Path, parameters: dict[str, Any], python: list[st
     from nbclient.exceptions import DeadKernelError
 
     # A log would get a line for each refresh of a progress bar.
-    variables = {} if sys.stderr.isatty() and not quiet else {"TQDM_DISABLE": "1"}
+    variables = {} if sys.stdout.isatty() and sys.stderr.isatty() and not quiet else {"TQDM_DISABLE": "1"}
     variables["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     for logger in ("papermill", "traitlets"):
         logging.getLogger(logger).setLevel(logging.CRITICAL)

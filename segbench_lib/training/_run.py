@@ -1,6 +1,7 @@
 """One benchmark run, in the steps that the training notebook shows, ending in a record."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -239,10 +240,11 @@ class Run:
         loop, parts_s, batches = self._loop, self._clock.parts_s, self._loop.epoch_batches(epoch)
         before = {name: parts_s[name] for name in _TRAINING_PARTS}
         title = f"{self.name} epoch {epoch + 1}/{self._params.epochs}"
-        quiet: dict[str, Any] = {} if self._team.leads else {"disable": True}
+        # On standard output, the epoch's line replaces its bar. JupyterLab would keep a red band for standard error.
+        where: dict[str, Any] = {"file": sys.stdout} if self._team.leads else {"disable": True}
         loop.feed.waited_s = 0.0
         with (
-            tqdm(total=len(batches), desc=title, unit="step", leave=False, mininterval=0.5, **quiet) as bar,
+            tqdm(total=len(batches), desc=title, unit="step", leave=False, mininterval=0.5, **where) as bar,
             self._part("steps", memory="train"),
         ):
             trained = loop.train(epoch, on_step=bar.update)

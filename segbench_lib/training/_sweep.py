@@ -3,6 +3,7 @@
 import gc
 import itertools
 import statistics
+import sys
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import get_args
@@ -72,7 +73,7 @@ class Sweep:
             record.points += plan(part, self._device, self._params)
         points = [point for point in record.points if point.part == part]
         visits = list(itertools.product(range(repeats), points))
-        for repeat, point in tqdm(visits, f"{self._device.name} {part}", leave=False, unit="point"):
+        for repeat, point in tqdm(visits, f"{self._device.name} {part}", leave=False, unit="point", file=sys.stdout):
             still_infers = point.status == "out of memory" and point.inference_ms
             if point.visits <= repeat and (point.status == "ok" or still_infers):
                 self._visit(point, points)
