@@ -1,7 +1,7 @@
 """The Bayesian loop against a 64-point grid, random search and plain TPE, on real frames.
 
-The others get a quarter of the grid's device time. Every winner is judged on the same five fresh seeds.
-Finished trials are kept in --workdir, each with its measured time, so a rerun goes on.
+The loop gets just under a quarter of the grid's device time, and its two rivals what it used. Every winner is judged
+on the same five fresh seeds. Finished trials are kept in --workdir, each with its measured time, so a rerun goes on.
 """
 
 import argparse
@@ -29,16 +29,17 @@ SETTINGS = {
     "epochs": 6,
     "learning_rate": 3e-3,
     "schedule": "constant",
-    "tune.evaluations_per_epoch": 2,
+    "tune.evaluations_per_epoch": 4,
     "tune.trials": 1000,
-    "tune.round_trials": 20,
+    "tune.round_trials": 14,
+    "tune.confirm_seeds": 4,
     "tune.space": {
         "learning_rate": {"low": 3e-4, "high": 1e-1, "log": True, "grid_points": 8},
         "batch_size": [4, 8, 16, 32],
         "momentum": {"low": 0.6, "high": 0.9, "grid_points": 2},
     },
 }
-SHARE = 0.25
+SHARE = 0.23  # the last trials may overrun a budget, and a quarter is the most allowed
 MAX_EPOCHS = 8
 
 
@@ -61,7 +62,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, required=True)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--searches", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=4, help="1 to 3 served to develop the method")
+    parser.add_argument("--first-seed", type=int, default=7, help="1 to 6 served to develop the method")
     arguments = parser.parse_args()
     device = open_device(arguments.device)
     from segbench_lib.training import Objective

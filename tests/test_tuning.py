@@ -140,7 +140,7 @@ def test_refining_narrows_around_the_best_and_widens_at_an_edge():
     assert 1e-3 < refined["learning_rate"].low < 5e-3 and 2e-2 < refined["learning_rate"].high < 0.1
     assert (refined["batch_size"].choices, refined["optimizer"].choices) == ([2, 4, 8], ["adam"])
     history[0].settings["learning_rate"] = 1e-4
-    assert _space.refine(space, history)["learning_rate"].low < 1e-5
+    assert _space.refine(space, history)["learning_rate"].low == pytest.approx(1e-5)
 
 
 def test_confirmation_is_students_test():

@@ -16,6 +16,7 @@ Space = dict[str, Range]
 Settings = dict[str, Setting]
 _LIMITS = {"learning_rate": (1e-8, 10.0), "batch_size": (2, 4096), "momentum": (0.0, 0.999)}
 EDGE = 0.1  # a best trial within this share of a range's end lies on the edge
+WIDENING = 0.25  # of the range, past that edge
 STARTUP_TRIALS = 5
 NEIGHBOURHOOD = 0.12  # as a share of each range
 DOUBT = 0.3  # trials' worth of weight that pulls a lone result towards the mean
@@ -116,8 +117,8 @@ def refine(space: Space, history: Sequence[Trial]) -> Space:
             refined[name] = Range(choices=[choice for choice in span.choices if choice in values] or span.choices)
         else:
             shares = [share_of(span, value) for value in values]
-            low = -0.5 if shares[0] < EDGE else max(0.0, min(shares) - 0.15)
-            high = 1.5 if shares[0] > 1 - EDGE else min(1.0, max(shares) + 0.15)
+            low = -WIDENING if shares[0] < EDGE else max(0.0, min(shares) - 0.15)
+            high = 1 + WIDENING if shares[0] > 1 - EDGE else min(1.0, max(shares) + 0.15)
             ends = [min(highest, max(lowest, _value(name, span, share))) for share in (low, high)]
             refined[name] = Range(low=ends[0], high=ends[1], log=span.log) if ends[0] < ends[1] else span
     return refined

@@ -99,7 +99,8 @@ class Bench:
                 best = max(best, last.miou)
                 if trial.state == "reached":
                     break
-                far_behind = purpose == "search" and cost >= limit / 2 and best < FAR_BEHIND * self.target
+                # Never at the first validation, when batch norm's statistics still lag behind the weights.
+                far_behind = purpose == "search" and before and cost >= limit / 2 and best < FAR_BEHIND * self.target
                 if cost >= limit or far_behind:
                     trial.state = "pruned"
                     break
