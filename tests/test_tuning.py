@@ -126,6 +126,13 @@ def test_a_budget_in_hours_is_kept(generated, tmp_path):
     assert all(0 < strategy.device_hours < 0.05 + 60 / 3600 for strategy in record.strategies.values())
 
 
+def test_one_slow_first_trial_does_not_end_a_search():
+    seconds = iter([600] + [10] * 100)
+    bench = Bench(lambda *_: [Evaluation(1, 1, 1, next(seconds))], Ledger(None), Tune(device_hours=0.5), 1, target=0.5)
+    found = _strategies.Evaluator(bench, {"learning_rate": 1e-3, "batch_size": 8}).run()
+    assert found.rounds[0].trials == 8 and found.device_hours < 0.5
+
+
 def test_refining_narrows_around_the_best_and_widens_at_an_edge():
     space = {
         "learning_rate": Range(low=1e-4, high=1, log=True),

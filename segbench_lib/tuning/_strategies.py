@@ -123,7 +123,9 @@ class Evaluator:
         reserved = self._reruns_needed
 
         def choose(slot: int, done: list[Trial]) -> Choice:
-            if not self._affords(1 + reserved, done):
+            # The first trials are the slowest and say little about the rest, so they never end a search.
+            is_early = hours([*self._trials, *done]) < (self._tune.device_hours or 0) / 2
+            if not (is_early or self._affords(1 + reserved, done)):
                 return None
             history = [*earlier, *done]
             return self._propose(space, history, self._bench.seed(f"propose-{number}-{slot}")), HOPELESS * _good_cost(
