@@ -73,7 +73,7 @@ class Series:
 class Experiment:
     """Series with equal data, model and settings. Nothing is ranked across experiments."""
 
-    prefix: str  # "A: " where there are several
+    prefix: str  # where there are several: the model's name if that tells them apart, else a letter
     series: list[Series]
     target_miou: float | None = None
     target_rule: str = ""
@@ -185,8 +185,11 @@ def _group(evidence: Evidence, runs: list[Run], target_miou: float | None) -> No
         grouped.values(),
         key=lambda found: [-sum(not run.imported for part in found.values() for run in part), -len(found)],
     )
-    for at, found in enumerate(ordered):
-        prefix = f"{string.ascii_uppercase[at] if at < 26 else at + 1}: " * (len(ordered) > 1)
+    names = [next(iter(found.values()))[0].result.model.name for found in ordered]
+    if len(set(names)) < len(names):
+        names = [string.ascii_uppercase[at] if at < 26 else str(at + 1) for at in range(len(names))]
+    for name, found in zip(names, ordered, strict=True):
+        prefix = f"{name}: " * (len(ordered) > 1)
         experiment = Experiment(prefix, [])
         for (device, cards, recipe), seeds in found.items():
             first = seeds[0].result

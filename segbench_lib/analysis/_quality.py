@@ -166,7 +166,8 @@ def _across_models(evidence: Evidence) -> Html:
     keys = {}
     for at, experiment in enumerate(experiments):
         marker = _plots.MARKERS[at % len(_plots.MARKERS)]
-        name = f"{experiment.prefix}{experiment.first.model.name}"
+        model = experiment.first.model.name
+        name = model if experiment.prefix == f"{model}: " else f"{experiment.prefix}{model}"
         keys[name] = _plots.key(name, _plots.GREY, marker, "")
         for series in experiment.series:
             keys.setdefault(series.device, _plots.key(series.device, series.colour))

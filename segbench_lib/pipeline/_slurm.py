@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import shutil
 import subprocess
 import time
@@ -90,7 +91,7 @@ def submit(params: Params, stages: list[str], devices: Findings) -> int:
         if jobs:  # half a plan would never reach its report
             subprocess.run(["scancel", *jobs.values()])
         raise
-    where = f"--profile {params.name} --workdir {params.workdir}"
+    where = shlex.join(["--profile", params.name, "--workdir", str(params.workdir)])
     print(
         f"Submitted {plural(len(jobs), 'job')}. You can log out.\n  segbench status {where}\n  segbench cancel {where}"
     )

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -73,7 +74,7 @@ def run(params: Params, devices: Findings) -> bool:
                 process.terminate()
     finished = (params.results_folder / "tuning.json").exists()
     if finished:
-        print(f"Train the winner with: make report PROFILE={params.results_folder / 'tuned.yaml'}")
+        print(f"Train the winner with: make report PROFILE={shlex.quote(str(params.results_folder / 'tuned.yaml'))}")
     return finished and sound and not any(process.exitcode for process in others)
 
 
