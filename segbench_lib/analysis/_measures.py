@@ -142,7 +142,8 @@ def rank(
     leads = [(other, lead) for other in rest if (lead := measure.lead(best, other)[0])]
     if not leads:
         missed = listing(f"{name(series)} ({measure.of(series).text})" for series in rest)
-        return None, f"times to target cannot be compared: {name(best)} reached it, but not {missed}{aside}"
+        reached = f"{name(best)} reached it, but not every seed of {missed}"
+        return None, f"times to target cannot be compared: {reached}{aside}"
     for other, lead in leads:
         if lead.low is None:
             return (

@@ -66,7 +66,7 @@ def setup(evidence: Evidence) -> Html:
             loaders,
         ),
         paragraph(
-            "The reference recipe is the study's arithmetic on every device. The tuned recipe is the fastest known way "
+            "The reference recipe is the study's arithmetic on every device. The tuned recipe is the fastest way tried "
             "for that device to train the same network. Devices are ranked only within a recipe, and the next table "
             "shows how much tuning each one got."
         ),

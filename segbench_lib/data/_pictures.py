@@ -137,12 +137,12 @@ def flat_values(path: Path) -> list[Value] | None:
 
 def in_threads(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     """`map` on every core, in order, with few items in flight. Pillow and numpy release the GIL."""
-    workers = core_count()
+    workers = 2 * core_count()  # the spare ones fill in while others wait for the GIL or the disk
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[B]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 4 * workers:
+            if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -154,9 +154,13 @@ def _packed(picture: Image.Image) -> np.ndarray:
         return np.asarray(picture.convert("L")).ravel()
     if picture.mode == "P" or picture.mode in _GREY_MODES:
         return np.asarray(picture).ravel()
-    if picture.mode == "RGB":
-        return np.frombuffer(picture.tobytes("raw", "RGBX"), "<u4")
-    return np.frombuffer((picture if picture.mode == "RGBA" else picture.convert("RGBA")).tobytes(), "<u4")
+    # One copy, straight into the array. tobytes() makes two, and holds the GIL meanwhile.
+    pixels = np.empty(picture.width * picture.height, "<u4")
+    target = Image.frombuffer("RGBA", picture.size, pixels, "raw", "RGBA", 0, 1)
+    source = picture if picture.mode in ("RGB", "RGBA") else picture.convert("RGBA")
+    source.load()
+    target.im.paste(source.im, (0, 0, *picture.size))
+    return pixels
 
 
 def _runs(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
