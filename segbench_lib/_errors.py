@@ -1,6 +1,7 @@
 """The two errors that reach users as a few lines, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -14,6 +15,10 @@ class NewerFormat(InputError):
 
 class RunError(Exception):
     """A stage failed for a known reason, which the message gives. The command line exits with 1."""
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

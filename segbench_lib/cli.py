@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import errno
 import io
 import json
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segbench_lib import InputError, RunError, __version__
+from segbench_lib._errors import is_disk_full
 
 if TYPE_CHECKING:
     from segbench_lib.params import Params
@@ -48,8 +48,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"segbench: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "Free some space; the same command then goes on from what was saved." if full else ""
+        remedy = "Free some space; the same command then goes on from what was saved." if is_disk_full(error) else ""
         print(f"segbench: {error}. {remedy}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

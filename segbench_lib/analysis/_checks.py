@@ -161,8 +161,7 @@ def _parity(facts: Facts) -> Findings:
     if (parity := facts.parity) is None:
         yield (), "Parity was not measured."
     elif not parity.passed:
-        errors = (parity.output_error, parity.gradient_error, parity.inference_error)
-        outputs, gradients, inference = ("not finite" if error is None else f"{error:.2g}" for error in errors)
+        outputs, gradients, inference = ("not finite" if error is None else f"{error:.2g}" for error in parity.errors)
         yield (
             tuple(Figure),
             (

@@ -66,10 +66,7 @@ def _energy(evidence: Evidence) -> Html:
             )
             axis.plot(times, values, color=series.colour, linestyle=m.look(series).get_linestyle(), linewidth=1)
         axis.set(xlabel="Time in training (s)", ylabel=title, ylim=(0, None))
-    _plots.legend(
-        figure,
-        [_plots.key(series.label, series.colour, line=str(m.look(series).get_linestyle())) for series in metered],
-    )
+    _plots.legend(figure, [m.line_key(series) for series in metered])
     caption = (
         "Energy of training and validation, card only: the host, its memory and cooling are left out. Energy sums all"
         " cards; power and clock are the first card's."

@@ -67,9 +67,7 @@ def _latencies(experiment: Experiment) -> Html:
         if axis.lines:
             _plots.log_axis(axis, "x")
     axes[0].set_ylabel("Queries answered (%)")
-    _plots.legend(
-        figure, [_plots.key(series.label, series.colour, line=str(m.look(series).get_linestyle())) for series in timed]
-    )
+    _plots.legend(figure, [m.line_key(series) for series in timed])
     return _plots.finish(
         "latency", f"{experiment.prefix}Latency distributions with host transfer, all seeds pooled.", figure
     )

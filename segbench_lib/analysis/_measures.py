@@ -204,6 +204,11 @@ def look(series: Series, line: bool = True) -> Line2D:
     return _plots.key(series.label, series.colour, marker, ("--" if plain else "-") if line else "", hollow=plain)
 
 
+def line_key(series: Series) -> Line2D:
+    """`look` without its marker."""
+    return _plots.key(series.label, series.colour, line=look(series).get_linestyle())
+
+
 def seed_dots(name: str, experiment: Experiment, measures: Sequence[Measure]) -> Html:
     figure, axes = _plots.canvas(0.7 + 0.3 * len(experiment.series), columns=len(measures), share_y=True)
     for axis, measure in zip(axes, measures, strict=True):

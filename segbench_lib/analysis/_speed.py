@@ -102,10 +102,7 @@ def _against_time(experiment: Experiment) -> Html:
                 linewidth=1,
                 alpha=0.8,
             )
-    keys = [
-        _plots.key(series.label, series.colour, line=str(m.look(series).get_linestyle()))
-        for series in experiment.series
-    ]
+    keys = [m.line_key(series) for series in experiment.series]
     if experiment.target_miou is not None:
         axis.axhline(experiment.target_miou, color="black", linestyle=":", linewidth=1)
         keys.append(_plots.key("target", "black", line=":"))

@@ -6,6 +6,7 @@ import subprocess
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import check_format, read_json
 from segbench_lib._units import plural
+from segbench_lib.data._prepare import POINTER
 from segbench_lib.params import Params
 
 JOBS_FILE = "jobs.json"
@@ -17,7 +18,7 @@ def status(params: Params) -> int:
     if not jobs:
         raise InputError(f"No jobs have been submitted from {folder}.")
     report = params.workdir / "report" / f"{params.name}.html"
-    outputs = {"prepare": folder / "dataset.json", "report": report}
+    outputs = {"prepare": folder / POINTER, "report": report}
     sound = True
     for name, job in jobs.items():
         default = (

@@ -66,18 +66,24 @@ def _free_port() -> int:
 
 
 def leave_with(owner: int, parent: int) -> None:
-    """torchrun outlives a killed segbench, and its ranks outlive it. Neither may keep a card."""
-    while (
-        os.getppid() == parent and psutil.pid_exists(owner) and psutil.Process(owner).status() != psutil.STATUS_ZOMBIE
-    ):
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
+    """End this process, and so its kernel, when either of those has gone. Neither may leave a card held."""
+
+    def watch() -> None:
+        while (
+            os.getppid() == parent
+            and psutil.pid_exists(owner)
+            and psutil.Process(owner).status() != psutil.STATUS_ZOMBIE
+        ):
+            time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _run_rank(folder: Path) -> int:
     job, rank = json.loads((folder / "job.json").read_text()), int(os.environ["RANK"])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    threading.Thread(target=leave_with, args=(job["owner"], os.getppid()), daemon=True).start()
+    leave_with(job["owner"], os.getppid())  # torchrun outlives a killed segbench
     notebook = Path(job["notebook"])
     try:
         output = notebook.with_stem(f"{notebook.stem}_rank{rank}") if rank else notebook

@@ -4,9 +4,7 @@ import math
 import multiprocessing
 import os
 import shlex
-import signal
 import sys
-import threading
 
 from pydantic import ValidationError
 
@@ -102,8 +100,7 @@ def work(params: Params, device: str, number: int) -> bool:
 
 
 def _helper(params: Params, device: str, number: int, owner: int) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    threading.Thread(target=leave_with, args=(owner, owner), daemon=True).start()
+    leave_with(owner, owner)
     try:
         sys.exit(not work(params, device, number))
     except (InputError, KeyboardInterrupt) as error:

@@ -55,10 +55,13 @@ class Parity(Stored):
     gradient_tolerance: Positive
 
     @property
+    def errors(self) -> tuple[float | None, ...]:
+        return self.output_error, self.gradient_error, self.inference_error
+
+    @property
     def passed(self) -> bool:
         limits = (self.output_tolerance, self.gradient_tolerance, self.output_tolerance)
-        errors = (self.output_error, self.gradient_error, self.inference_error)
-        return all(error is not None and error <= limit for error, limit in zip(errors, limits, strict=True))
+        return all(error is not None and error <= limit for error, limit in zip(self.errors, limits, strict=True))
 
 
 class Candidate(Stored):

@@ -1,10 +1,9 @@
 """Turning the ways a run is known to fail into a cause and a remedy."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from segbench_lib._errors import RunError
+from segbench_lib._errors import RunError, is_disk_full
 from segbench_lib.devices._device import Device
 
 
@@ -25,7 +24,7 @@ def explained(device: Device, batch_size: int) -> Iterator[None]:
             ) from error
         raise
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if is_disk_full(error):
             raise RunError(
                 "The disk is full, or a quota is reached. Free some space; the same command then goes on from "
                 "the last saved epoch."

@@ -23,8 +23,7 @@ def self_test(device: Device) -> list[tuple[str, bool]]:
     for label, recipe in (("reference", device.reference()), ("tuned", device.candidates(None)[0])):
         with explained(device, 4):
             parity = check.measure(device, recipe)
-        errors = (parity.output_error, parity.gradient_error, parity.inference_error)
-        outputs, gradients, inference = ("not finite" if error is None else f"{error:.1e}" for error in errors)
+        outputs, gradients, inference = ("not finite" if error is None else f"{error:.1e}" for error in parity.errors)
         findings.append((
             f"parity, {label} ({recipe.precision}): outputs {outputs}, gradients {gradients}, inference {inference}; "
             f"limits {parity.output_tolerance:g} and {parity.gradient_tolerance:g}",
