@@ -1,7 +1,8 @@
 """segbench: compare accelerators on semantic segmentation.
 
-The public surface is each package's `__all__`, listed in docs/architecture.md. Nothing heavy is imported
-here, so that the command line starts at once and a Gaudi's mode can be set before torch loads.
+The public surface is each package's `__all__`, listed in docs/architecture.md. Whatever else a package exports is for
+its neighbours, and private. Nothing heavy is imported here, so that the command line starts at once and a Gaudi's mode
+can be set before torch loads.
 """
 
 from segbench_lib._errors import InputError, RunError

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segbench_lib._host import core_count
-from segbench_lib.records._result import Load
+from segbench_lib.records import Load
 
 LIMIT = 0.1  # the share of a stretch that may be lost before it counts as disturbed
 BUSY_SHARE = 0.2  # of the cores, before a run has started

@@ -26,7 +26,7 @@ def answer(question: str, name: str = "", *details: str) -> dict[str, Any]:
     needed = NEEDED | {module: module for module in further}
     if missing := [package for module, package in needed.items() if importlib.util.find_spec(module) is None]:
         return {"missing": missing}
-    from segbench_lib.devices._open import BACKENDS, find, open_device
+    from segbench_lib.devices import BACKENDS, find, open_device
 
     if question == "names":
         return {"names": list(BACKENDS), "alone": [name for name, (_, variables) in BACKENDS.items() if variables]}
@@ -39,10 +39,10 @@ def answer(question: str, name: str = "", *details: str) -> dict[str, Any]:
         return _files_of_model(*details)
     device = open_device(name)
     if question == "environment":
-        from segbench_lib.training._provenance import environment, installed_libraries
+        from segbench_lib.training import environment, installed_libraries
 
         return environment(device, "", {}, libraries=installed_libraries()).model_dump(mode="json")
-    from segbench_lib.training._self_test import run_checks
+    from segbench_lib.training import run_checks
 
     return run_checks(device, **json.loads(details[0]))
 
@@ -50,7 +50,7 @@ def answer(question: str, name: str = "", *details: str) -> dict[str, Any]:
 def _files_of_model(settings: str, classes: str) -> dict[str, Any]:
     from segbench_lib.models import build_model
     from segbench_lib.params import Params
-    from segbench_lib.records._own_model import watch
+    from segbench_lib.records import watch
 
     params = Params.model_validate_json(settings)
     return watch(lambda: build_model(params.model, int(classes), params.width, 0, params.model_args)).model_dump()

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from segbench_lib import InputError, RunError, __version__
+from segbench_lib import InputError, RunError, __version__, pipeline
 from segbench_lib._errors import is_disk_full
 
 if TYPE_CHECKING:
@@ -121,30 +121,21 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if command == "inspect":
         return _inspect(params, arguments.json)
     if command == "doctor":
-        from segbench_lib.pipeline._doctor import doctor
-
-        return doctor(params, arguments.full, arguments.json)
+        return pipeline.doctor(params, arguments.full, arguments.json)
     if command == "dashboard":
-        from segbench_lib.pipeline._dashboard import dashboard
-
-        return dashboard(params, arguments.port)
+        return pipeline.dashboard(params, arguments.port)
     if command in ("status", "cancel"):
-        from segbench_lib.pipeline import _queue
-
-        return (_queue.status if command == "status" else _queue.cancel)(params)
-    from segbench_lib.pipeline._import import import_files
-    from segbench_lib.pipeline._render import render
-
+        return (pipeline.status if command == "status" else pipeline.cancel)(params)
     if command == "import":
-        import_files(arguments.files, params, arguments.machine)
+        pipeline.import_files(arguments.files, params, arguments.machine)
         params = _settings(arguments)  # an imported report may have brought its own
-    render(params)
+    pipeline.render(params)
     return 0
 
 
 def _settings(arguments: argparse.Namespace) -> "Params":
     from segbench_lib._files import project_folder
-    from segbench_lib.params._load import load, parse_pairs
+    from segbench_lib.params import load, parse_pairs
 
     overrides = parse_pairs(arguments.set)
     overrides |= {key: value for key in ("data", "devices") if (value := getattr(arguments, key))}
@@ -169,15 +160,13 @@ def _settings(arguments: argparse.Namespace) -> "Params":
 
 
 def _run(params: "Params", arguments: argparse.Namespace) -> int:
-    from segbench_lib.pipeline import _commands
-
     stages = ["report", "sweep", "tune"] if arguments.command == "all" else [arguments.command]
     arguments.profile = arguments.profile or "quick"  # a screening has another default
     if arguments.dry_run:
-        return _commands.dry_run(params, stages, arguments.redo, _options(arguments), arguments.json)
+        return pipeline.dry_run(params, stages, arguments.redo, _options(arguments), arguments.json)
     if arguments.json:
         raise InputError("--json goes with --dry-run. A real run writes its figures to report/<profile>/.")
-    return _commands.run(params, stages, arguments.redo, _options(arguments))
+    return pipeline.run(params, stages, arguments.redo, _options(arguments))
 
 
 def _options(arguments: argparse.Namespace) -> str:
@@ -189,26 +178,23 @@ def _options(arguments: argparse.Namespace) -> str:
 
 def _screen(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
-    from segbench_lib.pipeline import _commands, _devices
-
     params = _settings(arguments)
     if params.cluster:
         raise InputError(
             "A screening runs where it is started. Start it on a node with a card, with --set cluster=none."
         )
-    devices = _devices.choose(params)
+    devices = pipeline.choose(params)
     if arguments.profile is None and set(devices) != {"cpu"}:
         arguments.profile = "full"
         params = _settings(arguments)
         if params.skip_cpu and not params.devices:
             devices.pop("cpu", None)
-    return _commands.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
+    return pipeline.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
 
 
 def _is_settled(params: "Params", since: str) -> bool:
     """The pipeline knows nothing of verdicts, so it is handed this."""
-    from segbench_lib.analysis import load
-    from segbench_lib.analysis._screening import is_settled
+    from segbench_lib.analysis import is_settled, load
 
     evidence = load(params.name, params.workdir, hardware_table=params.hardware_table, speed_margin=params.speed_margin)
     return is_settled(evidence, since)

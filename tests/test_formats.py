@@ -31,9 +31,9 @@ def test_records_open_whole():
     }
     for name, kind in kinds.items():
         assert holds(
-            _folder.read(FORMATS / f"{name}.json", kind).model_dump(mode="json"), read(FORMATS / f"{name}.json")
+            _folder.read_record(FORMATS / f"{name}.json", kind).model_dump(mode="json"), read(FORMATS / f"{name}.json")
         )
-    assert "Best settings" in analysis.show_tuning(_folder.read(FORMATS / "tuning.json", TuningRecord)).markup
+    assert "Best settings" in analysis.show_tuning(_folder.read_record(FORMATS / "tuning.json", TuningRecord)).markup
 
 
 def test_prepared_data_opens():

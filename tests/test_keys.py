@@ -123,7 +123,7 @@ def test_a_later_setting_counts_only_off_its_default_and_a_file_by_its_content(m
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_shipped_notebooks_of_every_release_are_the_same_method(name):
-    assert not Notebook(name).is_edited, "run: python -m segbench_lib.records._steps"
+    assert not Notebook(name).is_edited, "run: python scripts/list_steps.py"
     assert not Notebook(name).predates_tags or Notebook(name).scratch_cells == 0
     assert not save(released(name), name).is_edited
     assert not save([found | {"id": f"new-{at}"} for at, found in enumerate(released(name))], name).is_edited

@@ -5,7 +5,7 @@ from helpers import FORMATS
 
 from segbench_lib import InputError, analysis, params, training
 from segbench_lib.data._png_crops import PngCrops
-from segbench_lib.records._folder import read
+from segbench_lib.records._folder import read_record
 from segbench_lib.records._sweep import SweepRecord
 from segbench_lib.training._sweep_plan import plan
 
@@ -92,7 +92,7 @@ def test_only_two_batch_sizes_are_compiled_by_default(cpu, monkeypatch):
 
 
 def test_the_answers_follow_from_the_points():
-    record = read(FORMATS / "sweep_cpu.json", SweepRecord)
+    record = read_record(FORMATS / "sweep_cpu.json", SweepRecord)
     for point in record.points:
         point.step_ms, point.inference_ms = [10.0, 10.0], [30.0 + 20 * point.batch_size] * 2
         if point.source and point.status == "ok":

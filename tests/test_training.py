@@ -13,7 +13,7 @@ from segbench_lib import InputError, RunError, data, params, training
 from segbench_lib.devices._device import Device
 from segbench_lib.devices._gaudi import Gaudi
 from segbench_lib.models import build_model
-from segbench_lib.records._folder import read
+from segbench_lib.records._folder import read_record
 from segbench_lib.records._result import Candidate, Launch
 from segbench_lib.training import _feeds, _probes, _recipes
 from segbench_lib.training._engine import Engine
@@ -181,7 +181,7 @@ def test_retiming_keeps_the_run_and_takes_its_identity(cpu, generated, tmp_path)
     again.time_epochs(most_s=1e-9)
     again.time_steps()
     again.save()
-    launch = read(settings.results_folder / "retimed_cpu_tuned_seed1_2.json", Launch)
+    launch = read_record(settings.results_folder / "retimed_cpu_tuned_seed1_2.json", Launch)
     assert launch.run.model_dump(exclude={"finished_at"}) == result.run.model_dump(exclude={"finished_at"})
     assert [epoch.samples for epoch in launch.history] == [4] * 3 and launch.timing.load and launch.history[0].load
     assert (launch.purpose, launch.environment.machine, result.environment.machine) == ("retiming", "ours", "ours")

@@ -12,7 +12,7 @@ from segbench_lib.analysis._markup import Html, render
 from segbench_lib.analysis._pooling import Taints
 from segbench_lib.analysis._read import frame
 from segbench_lib.analysis._sections import findings_of
-from segbench_lib.records._published import PublishedRun
+from segbench_lib.records import PublishedRun
 
 _HISTORY_KEYS = {"loss": "loss", "pixel_accuracy": "acc", "mean_iou": "iou", "f1": "f1"}
 # What the study did not measure, so that the rules which read it are not checked.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from segbench_lib.analysis._pooling import Taints, grouped
 from segbench_lib.analysis._read import frame
-from segbench_lib.records._result import Measured
+from segbench_lib.records import Measured
 
 ASKED = ["frame_size", "fps", "deadline_ms", "cameras"]
 LEAST_FRAMES = {50: 10, 90: 64, 99: 662}  # for each percentile, as for single queries

@@ -8,7 +8,7 @@ import pandas as pd
 
 from segbench_lib.analysis._read import GIB
 from segbench_lib.analysis._steadiness import HOST_BOUND_BELOW
-from segbench_lib.records._result import TIMER_SLACK
+from segbench_lib.records import TIMER_SLACK
 
 UNWITNESSED_BELOW = 0.1
 UNSTEADY_FROM = 1.1

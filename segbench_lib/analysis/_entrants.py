@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from segbench_lib.analysis._read import MEASURING, TRAINING
-from segbench_lib.records._keys import PACE_FREE_SETTINGS
+from segbench_lib.records import PACE_FREE_SETTINGS
 
 NETWORK = ["is_screening", "data", "parameters", "classes", "crop_height", "crop_width"]
 # `accumulate` is how a card copes with the batch, so it tells entrants apart and not experiments.

@@ -12,14 +12,8 @@ from segbench_lib._files import project_folder
 from segbench_lib.analysis import _cameras, _checks, _contests, _entrants, _gate, _pooling, _read, _steadiness
 from segbench_lib.analysis._judge import Judge, Run
 from segbench_lib.analysis._markup import render, words
-from segbench_lib.params import Params
-from segbench_lib.params._hardware import HardwareTable, read_hardware
-from segbench_lib.params._load import explain
-from segbench_lib.records._contents import Contents, is_baseline, read_folder
-from segbench_lib.records._folder import record_files
-from segbench_lib.records._result import Measured
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.params import HardwareTable, Params, explain, read_hardware
+from segbench_lib.records import Contents, Measured, SweepRecord, TuningRecord, is_baseline, read_folder, record_files
 
 IDENTITY = ["experiment", "entrant", "machine", "hardware", "device", "recipe", "seed", "cards"]
 _FIRST = [*IDENTITY, "kind", "train_samples_per_s", "inference_samples_per_s", "latency_ms", "mean_iou", "flags"]

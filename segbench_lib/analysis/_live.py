@@ -12,8 +12,7 @@ from pydantic import BaseModel
 
 from segbench_lib.analysis import _canvas
 from segbench_lib.analysis._markup import Html, render, table
-from segbench_lib.records._result import Epoch, Prediction, Result
-from segbench_lib.records._sweep import Part, SweepRecord
+from segbench_lib.records import Epoch, Part, Prediction, Result, SweepRecord
 
 
 def show(*parts: BaseModel | None) -> Html:

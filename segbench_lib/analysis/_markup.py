@@ -19,7 +19,7 @@ from markupsafe import Markup
 
 from segbench_lib._errors import InputError, some
 from segbench_lib._units import duration, number, plural
-from segbench_lib.records._bundle import PARTS_TYPE
+from segbench_lib.records import PARTS_TYPE
 
 TEMPLATES = Path(__file__).with_name("templates")
 # Each column's title, or its title and format.

@@ -6,12 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segbench_lib.params._hardware import HardwareTable
-from segbench_lib.params._schema import MeasuringSettings, TrainingSettings
-from segbench_lib.records._keys import same_method
-from segbench_lib.records._result import Environment, Latency, Load, Measured, Result
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import Trial, TuningRecord
+from segbench_lib.params import HardwareTable, MeasuringSettings, TrainingSettings
+from segbench_lib.records import (
+    Environment,
+    Latency,
+    Load,
+    Measured,
+    Result,
+    SweepRecord,
+    Trial,
+    TuningRecord,
+    same_method,
+)
 
 GIB = 2**30
 Row = dict[str, Any]

@@ -18,10 +18,7 @@ from segbench_lib.analysis._judge import is_small
 from segbench_lib.analysis._markup import Html, render
 from segbench_lib.analysis._pooling import summarise
 from segbench_lib.analysis._read import PARTS
-from segbench_lib.records import _bundle
-from segbench_lib.records._result import Failure
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.records import Failure, SweepRecord, TuningRecord, pack_bundle, shared_settings
 
 VERDICTS_FORMAT = 1
 MOST_DRAWN = 3  # experiments that get a verdict box and figures; the rest appear in the tables
@@ -159,9 +156,9 @@ def appendix(evidence: Evidence, *own: Html) -> Html:
     """Every run's figures, its parity and where it was made; and the records and settings behind the report."""
     if not evidence._contents.records:
         return Html()
-    settings = _bundle.shared_settings(evidence._folder, evidence._contents, evidence._rules)
+    settings = shared_settings(evidence._folder, evidence._contents, evidence._rules)
     machines = evidence.results.get("machine_name", ())
-    values: dict[str, Any] = {"bundle": _bundle.pack(evidence._contents, settings, evidence._hardware, machines)}
+    values: dict[str, Any] = {"bundle": pack_bundle(evidence._contents, settings, evidence._hardware, machines)}
     if not evidence.results.empty:
         flags = {f"{c}_flags": [tuple(evidence._taints.of(at, c)) for at in evidence.results.record] for c in HEADLINE}
         errors = ["output_error", "inference_error", "output_tolerance", "gradient_error", "gradient_tolerance"]

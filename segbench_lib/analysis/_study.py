@@ -6,7 +6,7 @@ All of it is from CREDIT: the paper, its scripts and its logs.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from segbench_lib.records._published import PublishedRun
+from segbench_lib.records import PublishedRun
 
 CREDIT = (
     'B. M. Shah, "Benchmarking NVIDIA A100 vs Intel Gaudi for UNet Semantic Segmentation on CARLA", December 2025; '

@@ -8,7 +8,7 @@ import pandas as pd
 from segbench_lib.analysis import _canvas, _read, _statistics
 from segbench_lib.analysis._entrants import name_setups
 from segbench_lib.analysis._markup import Html, render
-from segbench_lib.records._sweep import Part, SweepRecord
+from segbench_lib.records import Part, SweepRecord
 
 if TYPE_CHECKING:
     from segbench_lib.analysis._evidence import Evidence

@@ -13,9 +13,8 @@ from matplotlib.colors import LogNorm
 
 from segbench_lib.analysis import _canvas, _read
 from segbench_lib.analysis._markup import Html, render
-from segbench_lib.params._hardware import HardwareTable, Price
-from segbench_lib.records import _judging
-from segbench_lib.records._tuning import Strategy, Trial, TuningRecord
+from segbench_lib.params import HardwareTable, Price
+from segbench_lib.records import Strategy, Trial, TuningRecord, gain, gain_over_default, is_shown, misses, typical_cost
 
 if TYPE_CHECKING:
     from segbench_lib.analysis._evidence import Evidence
@@ -51,9 +50,9 @@ def compare(study: TuningRecord, usd_per_hour: float = math.nan) -> dict[str, di
             "device_hours": strategy.device_hours,
             "usd": strategy.device_hours * usd_per_hour,
         }
-        if gain := _judging.gain_over_default(default, strategy.judged, study.objective):
+        if gain := gain_over_default(default, strategy.judged, study.objective):
             row |= {"reduction": gain.value, "reduction_low": gain.low, "reduction_high": gain.high}
-            row |= {"is_shown": _judging.is_shown(gain), **_saving(default, strategy.judged)}
+            row |= {"is_shown": is_shown(gain), **_saving(default, strategy.judged)}
             row["saved_usd"] = row["saved_hours"] * usd_per_hour
             row["repay"] = _repay(strategy.device_hours, row["saved_hours"])
         elif strategy.best == study.default:
@@ -95,7 +94,7 @@ def at_an_end(study: TuningRecord) -> list[str]:
 def _saving(default: Sequence[Trial], chosen: Sequence[Trial]) -> dict[str, float]:
     """Device-hours for each training that stops at the target."""
     before, after = ([(trial.device_s - trial.lost_s) / 3600 for trial in side] for side in (default, chosen))
-    saved = statistics.geometric_mean(before) * np.array(_judging.gain(before, after))
+    saved = statistics.geometric_mean(before) * np.array(gain(before, after))
     return dict(zip(("saved_hours", "saved_hours_low", "saved_hours_high"), saved.tolist(), strict=True))
 
 
@@ -110,10 +109,10 @@ def _costs(trials: Sequence[Trial]) -> np.ndarray:
 
 def _judged(trials: Sequence[Trial], objective: str) -> dict[str, Any]:
     return {
-        "cost": _judging.typical_cost(trials, objective) or (math.inf if trials else math.nan),
+        "cost": typical_cost(trials, objective) or (math.inf if trials else math.nan),
         "costs": [trial.cost if trial.state == "reached" else trial.state for trial in trials],
         "cost_runs": len(trials),
-        "cost_missed": _judging.misses(trials),
+        "cost_missed": misses(trials),
     }
 
 

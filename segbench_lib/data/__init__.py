@@ -1,11 +1,16 @@
 """From a folder, a zip or a Kaggle name to crops that every device reads alike. Never imports torch."""
 
-from segbench_lib.data._dataset import Dataset, export_crops, open_dataset
+from segbench_lib.data._classes import IGNORE
+from segbench_lib.data._dataset import FILE_NAME, Dataset, export_crops, open_dataset
+from segbench_lib.data._depth import Window
 from segbench_lib.data._layout import find_pairs
-from segbench_lib.data._prepare import inspect, prepare, register
+from segbench_lib.data._pictures import BadPicture, read_header, read_image
+from segbench_lib.data._png_crops import PngCrops
+from segbench_lib.data._prepare import POINTER, inspect, prepare, register, registered
+from segbench_lib.data._scenes import draw_scene
 from segbench_lib.data._show import show_balance, show_leakage, show_samples
-from segbench_lib.data._source import locate
-from segbench_lib.data._splits import split
+from segbench_lib.data._source import check_exists, locate
+from segbench_lib.data._splits import HELD_OUT, split
 from segbench_lib.data._store import build_store
 
 __all__ = [

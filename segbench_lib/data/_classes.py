@@ -14,7 +14,7 @@ from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS, TITLES, Colour, Ta
 from segbench_lib.data._survey import Key, Survey
 from segbench_lib.data._tables import Table, find_tables, given_table, load_table
 from segbench_lib.params import Params
-from segbench_lib.records._result import ClassInfo
+from segbench_lib.records import ClassInfo
 
 IGNORE = 255
 MAX_CLASSES = 255

@@ -13,8 +13,7 @@ from segbench_lib.data._classes import IGNORE
 from segbench_lib.data._folders import built_once
 from segbench_lib.data._pictures import in_threads
 from segbench_lib.data._store import Store
-from segbench_lib.records._folder import read
-from segbench_lib.records._result import DataInfo, Stored
+from segbench_lib.records import DataInfo, Stored, read_record
 
 SPLITS_FORMAT = 1
 FILE_NAME = "dataset_splits.json"
@@ -37,7 +36,7 @@ class Dataset:
     """Prepared data: `info` describes it, and `batch` cuts crops from the memory-mapped frames."""
 
     def __init__(self, folder: Path):
-        content = read(folder / FILE_NAME, SplitsFile)
+        content = read_record(folder / FILE_NAME, SplitsFile)
         self.folder, self.info = folder, content.info
         self._store = Store(folder.parent / content.store)
         if not self._store.is_whole():

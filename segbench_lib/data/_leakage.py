@@ -7,7 +7,7 @@ from pathlib import PurePath
 import numpy as np
 
 from segbench_lib.data._store import THUMBNAIL, Store
-from segbench_lib.records._result import Leakage
+from segbench_lib.records import Leakage
 
 Crop = tuple[int, int, int, int]  # frame, the crop's number in it, top row, left column
 # Root-mean-square difference of two 32x24 thumbnails, out of 255. In CARLA drives, consecutive frames

@@ -9,8 +9,7 @@ from segbench_lib.data._layout import find_pairs
 from segbench_lib.data._source import locate
 from segbench_lib.data._splits import split
 from segbench_lib.data._store import READER_VERSION, build_store, read_classes
-from segbench_lib.params._data import DataSettings
-from segbench_lib.params._schema import Params
+from segbench_lib.params import DataSettings, Params
 
 POINTER = "dataset.json"
 

@@ -25,7 +25,7 @@ from segbench_lib.data._masks import Mask
 from segbench_lib.data._names import camel_words, fold, says_aside, says_image, says_mask, split_of, words
 from segbench_lib.data._pictures import BadPicture
 from segbench_lib.data._tables import find_tables, printable, read_table
-from segbench_lib.params._load import read_yaml
+from segbench_lib.params import read_yaml
 
 MAX_JSON_BYTES = 2**30
 _BOXES = "hold boxes or key points, not outlines. Export the labels for segmentation"

@@ -17,7 +17,7 @@ from segbench_lib.data._leakage import Crop, measure_leakage
 from segbench_lib.data._names import natural_order
 from segbench_lib.data._store import PAGE, Frame, Store
 from segbench_lib.params import Params
-from segbench_lib.records._result import DataInfo
+from segbench_lib.records import DataInfo
 
 HELD_OUT = 0.15  # of the frames, for validation and again for test
 NEAR_DUPLICATE_LIMIT = 0.1  # split=auto turns to sequences when more test frames than this have a twin

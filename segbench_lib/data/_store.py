@@ -26,8 +26,7 @@ from segbench_lib.data._pictures import BadPicture, in_threads, read_header, rea
 from segbench_lib.data._survey import Survey
 from segbench_lib.data._tables import Table
 from segbench_lib.params import Params
-from segbench_lib.records._folder import read
-from segbench_lib.records._result import ClassInfo, Stored
+from segbench_lib.records import ClassInfo, Stored, read_record
 
 STORE_FORMAT = 1
 READER_VERSION = 3  # raise it when the same files would now be read differently
@@ -64,7 +63,7 @@ class Index(Stored):
 class Store:
     def __init__(self, folder: Path):
         self.folder = folder
-        self.index = read(folder / "store.json", Index)
+        self.index = read_record(folder / "store.json", Index)
         last = self.index.frames[-1]
         self.pixel_count = last.start + last.height * last.width
 

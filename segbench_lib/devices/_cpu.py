@@ -15,7 +15,7 @@ from torch import Tensor
 
 from segbench_lib._host import core_count
 from segbench_lib.devices._device import STOCK, Device, Found, MemoryUse, conv_relu, local_rank, tool_output
-from segbench_lib.records._result import Recipe
+from segbench_lib.records import Recipe
 
 
 class Cpu(Device):

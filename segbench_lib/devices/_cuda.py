@@ -10,8 +10,8 @@ from torch import Tensor
 
 from segbench_lib.devices._device import Found, Meter, NoMeter, conv_relu, tool_output
 from segbench_lib.devices._gpu import Gpu
-from segbench_lib.params._hardware import _SLICE
-from segbench_lib.records._result import Precision, Recipe
+from segbench_lib.params import CARD_SLICE
+from segbench_lib.records import Precision, Recipe
 
 # NVML's reasons for a lowered clock: power cap, hardware slow-down, both thermal limits and the power brake.
 _THROTTLE_BITS = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
@@ -98,7 +98,7 @@ class Cuda(CudaCalls):
         return fused.contiguous(memory_format=torch.channels_last)
 
     def meter(self) -> Meter:
-        if _SLICE.search(self.hardware):
+        if CARD_SLICE.search(self.hardware):
             raise NoMeter("this is a slice of a card, and the meter covers the whole")
         return _Nvml(f"GPU-{self.properties.uuid}")
 

@@ -13,8 +13,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records._result import Precision, Recipe
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import Precision, Recipe
 
 STOCK = "stock"  # the label of the candidate that follows the vendor's guide and nothing else
 PCI_DEVICES = Path("/sys/bus/pci/devices")

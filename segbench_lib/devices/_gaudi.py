@@ -26,8 +26,8 @@ from segbench_lib.devices._device import (
     local_rank,
     tool_output,
 )
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records._result import Recipe
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import Recipe
 
 _BRIDGE = "habana_frameworks.torch"
 _PCI_VENDOR = 0x1DA3

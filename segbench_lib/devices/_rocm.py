@@ -11,7 +11,7 @@ import torch
 
 from segbench_lib.devices._cuda import CudaCalls
 from segbench_lib.devices._device import Meter, NoMeter, tool_output
-from segbench_lib.records._result import Precision, Recipe
+from segbench_lib.records import Precision, Recipe
 
 _WITH_TF32 = ("gfx94", "gfx95")
 _WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")

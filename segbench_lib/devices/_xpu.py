@@ -7,7 +7,7 @@ import torch
 
 from segbench_lib.devices._device import Meter, NoMeter, tool_output
 from segbench_lib.devices._gpu import Gpu
-from segbench_lib.records._result import Precision, Recipe
+from segbench_lib.records import Precision, Recipe
 
 
 class Xpu(Gpu):

@@ -19,8 +19,8 @@ from segbench_lib.models._segformer import SegFormer
 from segbench_lib.models._segmenter import Segmenter
 from segbench_lib.models._unet import UNet, UNetPlusPlus
 from segbench_lib.models._weights import load_first_weights
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records._result import ModelInfo
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import ModelInfo
 
 _BUILT_IN: dict[str, Callable[..., nn.Module]] = {"unet": UNet, "unetpp": UNetPlusPlus, "segformer": SegFormer}
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import users_path
-from segbench_lib.params._training import HUB, HUB_NAME
+from segbench_lib.params import HUB, HUB_NAME
 
 _HUB_FILE = "model.safetensors"
 _HOLDERS = ("model", "state_dict", "model_state_dict", "model_state", "net")  # where checkpoints keep the weights

@@ -16,7 +16,7 @@ from segbench_lib.params._types import Count, Positive, Settings
 HARDWARE_FORMAT = 2
 HOURS_A_YEAR = 8766
 # Part of a card, as drivers name it: "A100-SXM4-80GB MIG 1g.10gb", "GRID A100D-20C", "A10-4Q".
-_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)
+CARD_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)
 Amount = Annotated[float, Field(ge=0)]
 
 
@@ -99,10 +99,10 @@ class HardwareTable(Settings):
 
     def find(self, hardware: str) -> Card | None:
         """The first card one of whose `match` texts has all its words in the name that the device reports."""
-        reported, is_slice = set(_words(hardware)), bool(_SLICE.search(hardware))
+        reported, is_slice = set(_words(hardware)), bool(CARD_SLICE.search(hardware))
 
         def matches(text: str) -> bool:
-            return set(_words(text)) <= reported and bool(_SLICE.search(text)) == is_slice
+            return set(_words(text)) <= reported and bool(CARD_SLICE.search(text)) == is_slice
 
         return next((card for card in self.cards if any(map(matches, card.match))), None)
 

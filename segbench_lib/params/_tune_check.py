@@ -11,7 +11,7 @@ from segbench_lib.params._schema import Params
 MAX_GRID_POINTS = 100_000
 
 
-def check(params: Params) -> None:
+def check_tuning(params: Params) -> None:
     for name, dimension in params.tune.space.items():
         for value in dimension.choices or (dimension.low, dimension.high):
             try:

@@ -1,1 +1,25 @@
 """Which notebooks run, where and in what order, and rendering. Private: its interface is the command line."""
+
+from typing import TYPE_CHECKING
+
+from segbench_lib._lazy import on_first_use
+
+if TYPE_CHECKING:
+    from segbench_lib.pipeline._commands import dry_run, run, screen
+    from segbench_lib.pipeline._dashboard import dashboard
+    from segbench_lib.pipeline._devices import choose
+    from segbench_lib.pipeline._doctor import doctor
+    from segbench_lib.pipeline._import import import_files
+    from segbench_lib.pipeline._queue import cancel, status
+    from segbench_lib.pipeline._render import render
+else:  # a command pays only for the libraries that it uses
+    __getattr__ = on_first_use(
+        __name__,
+        _commands="dry_run run screen",
+        _dashboard="dashboard",
+        _devices="choose",
+        _doctor="doctor",
+        _import="import_files",
+        _queue="cancel status",
+        _render="render",
+    )

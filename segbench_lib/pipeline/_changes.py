@@ -5,15 +5,20 @@ from datetime import datetime
 from typing import Any
 
 from segbench_lib._errors import some
-from segbench_lib.params import Params
-from segbench_lib.params._data import DataSettings
+from segbench_lib.params import DataSettings, Params
 from segbench_lib.pipeline._environments import ask
-from segbench_lib.records._key_notes import KeyNotes, editing_notes, read_notes
-from segbench_lib.records._keys import Basis, same_method
-from segbench_lib.records._own_model import Watched, shown
-from segbench_lib.records._result import Result
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.records import (
+    Basis,
+    KeyNotes,
+    Result,
+    SweepRecord,
+    TuningRecord,
+    Watched,
+    editing_notes,
+    read_notes,
+    same_method,
+    shown,
+)
 
 Record = Result | SweepRecord | TuningRecord
 _CUTTING = DataSettings.model_fields.keys() - {"crop_height", "crop_width"}  # a sweep's key holds these two

@@ -8,16 +8,14 @@ from contextlib import contextmanager
 from segbench_lib._errors import InputError
 from segbench_lib._files import locked
 from segbench_lib._units import duration, plural
-from segbench_lib.data._source import check_exists
-from segbench_lib.params import Params
-from segbench_lib.params._hardware import read_hardware
+from segbench_lib.data import check_exists
+from segbench_lib.params import Params, check_tuning, read_hardware
 from segbench_lib.pipeline import _devices, _plan, _queue, _reruns, _retime, _slurm, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._forecast import Forecast, has_screenings, how_to_screen
 from segbench_lib.pipeline._render import render
 from segbench_lib.pipeline._screen import IsSettled, Screen
-from segbench_lib.records._key_notes import start_notes
-from segbench_lib.records._steps import SCREEN, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records import SCREEN, SWEEP, TRAIN, TUNE, Notebook, start_notes
 
 _NOTEBOOKS = {"report": TRAIN, "sweep": SWEEP, "tune": TUNE}
 _ALSO_NEEDED = {"sweep": ("pandas", "scipy"), "tune": ("optuna", "scipy")}  # in each device's environment
@@ -87,7 +85,7 @@ def _checked(params: Params, stages: list[str]) -> tuple[list[Notebook], Finding
         check_exists(params)
     read_hardware(params.hardware_table)
     if "tune" in stages:
-        _tune.check(params)
+        check_tuning(params)
     notebooks = [Notebook(_NOTEBOOKS[stage]) for stage in stages]
     needed = dict.fromkeys(name for stage in stages for name in _ALSO_NEEDED.get(stage, ()))
     return notebooks, _devices.choose(params, *needed)

@@ -13,9 +13,16 @@ import optuna
 
 from segbench_lib._errors import InputError
 from segbench_lib.params import Params
-from segbench_lib.records import _folder
-from segbench_lib.records._journal import ChoiceFirstStorage, add_record, add_trials
-from segbench_lib.records._tuning import STRATEGIES, StudyHead, TrialFile, TuningRecord
+from segbench_lib.records import (
+    STRATEGIES,
+    ChoiceFirstStorage,
+    StudyHead,
+    TrialFile,
+    TuningRecord,
+    add_record,
+    add_trials,
+    read_record,
+)
 
 HOST = "127.0.0.1"
 PORTS_TRIED = 20
@@ -54,13 +61,13 @@ class Studies:
             for name in optuna.get_all_study_names(self.storage):
                 if name.partition(" ")[2].startswith((f"({label})", f"({label}, under way")):
                     optuna.delete_study(study_name=name, storage=self.storage)
-            add_record(self.storage, f"({label})", _folder.read(path, TuningRecord))
+            add_record(self.storage, f"({label})", read_record(path, TuningRecord))
 
     def _add_running(self, head_path: Path, label: str) -> None:
-        head = _folder.read(head_path, StudyHead)
+        head = read_record(head_path, StudyHead)
         study = head_path.parent
         for strategy in STRATEGIES:
-            files = [_folder.read(path, TrialFile) for path in self._new(study.glob(f"trials/{strategy}-*.json"))]
+            files = [read_record(path, TrialFile) for path in self._new(study.glob(f"trials/{strategy}-*.json"))]
             if trials := [file.trial for file in files if file.trial]:
                 add_trials(self.storage, f"{strategy} ({label}, {study.name[:8]})", head, trials, None)
 

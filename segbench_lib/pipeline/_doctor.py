@@ -25,7 +25,7 @@ from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import look_for
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._ranks import _free_port
-from segbench_lib.records._folder import now
+from segbench_lib.records import now
 
 DOCTOR_FORMAT = 1
 DEVICE_S = 460.0  # for all checks of one device

@@ -11,8 +11,7 @@ from typing import Any
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import PACKAGE, digest, project_folder
-from segbench_lib.params import Params
-from segbench_lib.params._sections import Environment
+from segbench_lib.params import Environment, Params
 
 _PROBE_TIMEOUT_S = 900
 

@@ -7,16 +7,23 @@ from typing import Any
 
 from segbench_lib._errors import some
 from segbench_lib._units import duration, number, plural
-from segbench_lib.params import Params
-from segbench_lib.params._hardware import read_hardware
+from segbench_lib.params import Params, read_hardware
 from segbench_lib.pipeline import _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._pace import Pace
 from segbench_lib.pipeline._plan import plan
 from segbench_lib.pipeline._rehearsal import rehearse
-from segbench_lib.records import _folder
-from segbench_lib.records._result import Failure, Launch
-from segbench_lib.records._screenings import Overheads, crops_at_once, read_overheads, screenings
+from segbench_lib.records import (
+    Failure,
+    Launch,
+    Overheads,
+    crops_at_once,
+    device_slug,
+    read_if_sound,
+    read_overheads,
+    screen_name,
+    screenings,
+)
 
 FORECAST_FORMAT = 1
 GIB = 2**30
@@ -122,7 +129,7 @@ class Forecast:
 
     def _sweeps(self) -> Iterator[Work]:
         for device in self._devices:
-            work = Work(f"sweep_{_folder.device_slug(device)}", "sweep", device, None)
+            work = Work(f"sweep_{device_slug(device)}", "sweep", device, None)
             if work.name in self._standing.done:
                 self.done.append(work.name)
                 continue
@@ -191,8 +198,8 @@ class Forecast:
         return [launch for launch in alike if not _is_disturbed(launch)] or alike
 
     def _explain_absence(self, work: Work, recipe: str, model: str | None) -> None:
-        path = self._params.results_folder / f"failed_{_folder.screen_name(work.device, recipe, model)}.json"
-        failure = _folder.read_if_sound(path, Failure)
+        path = self._params.results_folder / f"failed_{screen_name(work.device, recipe, model)}.json"
+        failure = read_if_sound(path, Failure)
         if failure and failure.key == self._standing.screen_keys[model or self._params.model]:
             self.warnings.append(f"The screening of {work.device}, {recipe} failed. {failure.reason}")
         both = "" if recipe in self._params.recipes else " --set=recipes=reference,tuned"

@@ -10,12 +10,23 @@ from pydantic import TypeAdapter, ValidationError
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import read_json, write_bytes, write_json
 from segbench_lib._units import plural
-from segbench_lib.params import Params
-from segbench_lib.params._hardware import HardwareTable
-from segbench_lib.params._load import explain, parse_yaml
-from segbench_lib.params._types import MachineName
-from segbench_lib.records import _bundle, _contents, _folder
-from segbench_lib.records._result import Launch, Measured, Result
+from segbench_lib.params import HardwareTable, MachineName, Params, explain, parse_yaml
+from segbench_lib.records import (
+    KINDS,
+    PRIVATE,
+    Bundle,
+    Launch,
+    Measured,
+    Result,
+    is_baseline,
+    machine_of,
+    parse_record,
+    read_if_sound,
+    record_files,
+    record_identity,
+    set_aside,
+    unpack_bundle,
+)
 
 _REPORTS = (".html", ".htm", ".zip")
 
@@ -28,29 +39,29 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
         except ValidationError:
             raise InputError("--machine takes a name of 1 to 60 characters, on one line.") from None
     folder = params.results_folder
-    bundles = {path: _bundle.unpack(path) for path in paths if path.suffix.lower() in _REPORTS and not path.is_dir()}
+    bundles = {path: unpack_bundle(path) for path in paths if path.suffix.lower() in _REPORTS and not path.is_dir()}
     checked = [
-        (path, inner, content, _contents.parse(path / inner if inner else path, content))
+        (path, inner, content, parse_record(path / inner if inner else path, content))
         for path in paths
         for inner, content in (bundles[path].records.items() if path in bundles else _records(path))
     ]
     rules = {path: _rules(path, bundle) for path, bundle in bundles.items()}
     for path in paths if machine else ():
         own = [record for source, inner, _, record in checked if source == path and not inner.startswith("imported/")]
-        if len(names := set(filter(None, map(_contents.machine_of, own)))) > 1:
+        if len(names := set(filter(None, map(machine_of, own)))) > 1:
             raise InputError(f"{path} holds several machines ({some(sorted(names))}), which --machine would merge.")
-    had_records = bool(_folder.record_files(folder))
+    had_records = bool(record_files(folder))
     added, targets = dict.fromkeys(paths, 0), set[Path]()
     for path, inner, content, record in checked:
         # What a folder or a report had itself imported was made on some other machine.
         if machine and not inner.startswith("imported/"):
             _name_machine(content, machine)
-        suffix = ".baseline.json" if _contents.is_baseline(inner) else ".json"
-        stem = f"{_contents.KINDS[type(record)][0]}_{_contents.identity(record)}"
+        suffix = ".baseline.json" if is_baseline(inner) else ".json"
+        stem = f"{KINDS[type(record)][0]}_{record_identity(record)}"
         target = folder / "imported" / f"{stem}{suffix}"
         targets.add(target)
         if not target.exists() or (machine and read_json(target) != content):
-            _folder.set_aside(target)
+            set_aside(target)
             write_json(target, content)
             added[path] += 1
     _give_way(folder / "imported", targets)
@@ -69,7 +80,7 @@ def _give_way(folder: Path, brought: set[Path]) -> None:
     """A run that its machine has done again, as with --redo, replaces the earlier import as it did the earlier run."""
     kinds: dict[str, Any] = {"results_*.json": Result, "launch_*.json": Launch}
     found: dict[Path, Any] = {
-        path: _folder.read_if_sound(path, kind) for pattern, kind in kinds.items() for path in folder.glob(pattern)
+        path: read_if_sound(path, kind) for pattern, kind in kinds.items() for path in folder.glob(pattern)
     }
     runs = {path: run for path, run in found.items() if run and getattr(run, "purpose", None) != "screening"}
 
@@ -84,7 +95,7 @@ def _give_way(folder: Path, brought: set[Path]) -> None:
         path for path, run in runs.items() if path not in brought and run.run.finished_at < latest.get(slot(run), "")
     ]
     if named := [path for path in earlier if runs[path].environment.machine]:
-        _folder.set_aside(*named)
+        set_aside(*named)
         print(f"Moved {plural(len(named), 'earlier record')} of the same machine and runs to {folder / 'superseded'}.")
     if unnamed := [path.name for path in earlier if path not in named]:
         print(
@@ -98,20 +109,20 @@ def _records(path: Path) -> Iterator[tuple[str, Any]]:
     if not path.is_dir():
         yield "", read_json(path)
         return
-    if not (files := _folder.record_files(path)):
-        inside = [found for found in (*path.glob("*"), *path.glob("executed/*")) if _folder.record_files(found)]
+    if not (files := record_files(path)):
+        inside = [found for found in (*path.glob("*"), *path.glob("executed/*")) if record_files(found)]
         raise InputError(f"There are no records in {path}. {f'Did you mean {some(sorted(inside))}?' if inside else ''}")
     yield from ((file.relative_to(path).as_posix(), read_json(file)) for file in files)
 
 
-def _rules(path: Path, bundle: _bundle.Bundle) -> tuple[dict[str, Any], str]:
+def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], str]:
     """A report's settings and prices, checked. A stranger's set-up lines must never be taken for one's own."""
     try:
         HardwareTable.model_validate(parse_yaml(bundle.hardware, str(path)))
         settings = Params.model_validate(parse_yaml(bundle.settings, str(path)))
     except ValidationError as error:
         raise InputError(explain(error, f"The settings in {path}")) from None
-    return settings.model_dump(mode="json", exclude=_bundle.PRIVATE, exclude_unset=True), bundle.hardware
+    return settings.model_dump(mode="json", exclude=PRIVATE, exclude_unset=True), bundle.hardware
 
 
 def _name_machine(content: dict[str, Any], machine: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from segbench_lib._errors import InputError
 from segbench_lib.params import Params
 from segbench_lib.pipeline._environments import ask
-from segbench_lib.records._result import Environment
+from segbench_lib.records import Environment
 
 Facts = dict[str, Any]  # by the names that messages use; None where it is not known
 _HOST = ("the host's processor", "the host's core count", "the system")

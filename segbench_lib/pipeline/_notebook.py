@@ -11,7 +11,7 @@ from typing import Any
 
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import project_folder, read_json, shipped, write_json
-from segbench_lib.records._steps import NOTEBOOKS, SCREEN, Notebook
+from segbench_lib.records import NOTEBOOKS, SCREEN, Notebook
 
 REPORT = "05_report.ipynb"
 

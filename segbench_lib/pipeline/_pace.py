@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from segbench_lib.params import Params
-from segbench_lib.records._result import Launch, Planning
-from segbench_lib.records._screenings import crops_at_once
+from segbench_lib.records import Launch, Planning, crops_at_once
 
 # As the training package has them. The pipeline cannot import it, so a test compares the two.
 LEAST_QUERIES, MOST_QUERIES, WARM_UP_QUERIES = 10, 1000, 10

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bs4 import BeautifulSoup
 
-from segbench_lib.records._bundle import PARTS_TYPE
+from segbench_lib.records import PARTS_TYPE
 
 _STYLE = Path(__file__).with_name("report.css")
 _SHOWN = ("text/html", "text/markdown", "image/")

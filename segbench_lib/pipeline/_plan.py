@@ -9,7 +9,7 @@ from segbench_lib._files import write_bytes
 from segbench_lib._units import plural
 from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import Findings
-from segbench_lib.records import _folder
+from segbench_lib.records import run_name
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Planned:
 
     @property
     def name(self) -> str:
-        return _folder.run_name(self.device, self.recipe, self.seed, self.cards, self.model)
+        return run_name(self.device, self.recipe, self.seed, self.cards, self.model)
 
 
 def plan(params: Params, devices: Findings) -> list[Planned]:

@@ -7,7 +7,7 @@ import subprocess
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import check_format, read_json
 from segbench_lib._units import plural
-from segbench_lib.data._prepare import POINTER
+from segbench_lib.data import POINTER
 from segbench_lib.params import Params
 
 JOBS_FILE = "jobs.json"

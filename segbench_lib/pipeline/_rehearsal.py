@@ -9,18 +9,13 @@ from pathlib import Path
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import digest
-from segbench_lib.data import Dataset, find_pairs, locate, prepare
-from segbench_lib.data._prepare import registered
-from segbench_lib.data._splits import HELD_OUT
+from segbench_lib.data import HELD_OUT, Dataset, find_pairs, locate, prepare, registered
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _changes, _reruns
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._pace import Size
 from segbench_lib.pipeline._plan import plan
-from segbench_lib.records._folder import device_slug
-from segbench_lib.records._keys import run_key, screen_key
-from segbench_lib.records._screenings import CLASSES
-from segbench_lib.records._steps import TRAIN
+from segbench_lib.records import CLASSES, TRAIN, device_slug, run_key, screen_key
 
 PUBLISHED_FRAMES = {"kaggle:maelstro/carla-vd-dataset": 1454}  # as the study reports it
 _TRAINED = ("results_*.json", "tuning.json")

@@ -10,14 +10,12 @@ from typing import Any
 
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import locked, read_json, write_bytes
-from segbench_lib.params import Params
-from segbench_lib.params._hardware import read_hardware
+from segbench_lib.params import Params, read_hardware
 from segbench_lib.pipeline._notebook import REPORT, cells_to_run, execute, tags
 from segbench_lib.pipeline._page import assemble, page_html
 from segbench_lib.pipeline._pdf import to_pdf
 from segbench_lib.pipeline._stages import pointing_to
-from segbench_lib.records._bundle import PARTS_TYPE
-from segbench_lib.records._folder import record_files
+from segbench_lib.records import PARTS_TYPE, record_files
 
 
 def render(params: Params, stages: Sequence[str] = ("report",)) -> None:

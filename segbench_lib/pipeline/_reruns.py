@@ -15,13 +15,28 @@ from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._machine import Facts
 from segbench_lib.pipeline._plan import Planned, plan
 from segbench_lib.pipeline._shelf import Item, Shelf, retimings
-from segbench_lib.records import _folder
-from segbench_lib.records._key_notes import read_notes
-from segbench_lib.records._keys import Basis, run_basis, same_method, sweep_basis, tuning_basis
-from segbench_lib.records._result import Failure, Launch, Result
-from segbench_lib.records._steps import SWEEP, TRAIN, TUNE
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.records import (
+    SWEEP,
+    TRAIN,
+    TUNE,
+    Basis,
+    Failure,
+    Launch,
+    Result,
+    SweepRecord,
+    TuningRecord,
+    device_slug,
+    new_superseded,
+    read_if_sound,
+    read_notes,
+    run_basis,
+    run_name,
+    same_method,
+    screen_name,
+    set_aside,
+    sweep_basis,
+    tuning_basis,
+)
 
 _SWEEP_CLASSES = 20
 
@@ -40,7 +55,7 @@ def settle_runs(params: Params, dataset: Dataset, devices: Findings, redo: bool 
         _rename_checkpoints(params, run)
         if redo:
             unfinished = {path.parent for path in folder.glob(f"checkpoints/{run.name}-*/epoch_*.pt")}
-            autotuned = folder.glob(f"checkpoints/candidates-{_folder.device_slug(run.device)}-{'?' * 16}.json")
+            autotuned = folder.glob(f"checkpoints/candidates-{device_slug(run.device)}-{'?' * 16}.json")
             shelf.redo(folder / f"results_{run.name}.json", *unfinished, *autotuned)
     _set_aside_stray_retimings(folder)
     shelf.tell()
@@ -66,11 +81,11 @@ def watch_sweep_models(params: Params, device: str) -> None:
 
 
 def settle_sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False) -> None:
-    folder, name = params.results_folder, f"sweep_{_folder.device_slug(device)}"
+    folder, name = params.results_folder, f"sweep_{device_slug(device)}"
     shelf, basis = Shelf(folder), sweep_basis(params)
     items = shelf.read(f"{name}.json", SweepRecord)
     _changes.note(basis, [item.record for item in items])
-    _folder.set_aside(folder / f"failed_{name}.json")
+    set_aside(folder / f"failed_{name}.json")
     for item in items:
         _judge(item, basis)
     here = _facts_here(params, items, {device: found})
@@ -81,11 +96,11 @@ def settle_sweep(params: Params, device: str, found: dict[str, Any], redo: bool 
     if redo:
         shelf.redo(folder / f"{name}.json", *drafts)
     for path in drafts:
-        draft = _folder.read_if_sound(path, SweepRecord)
+        draft = read_if_sound(path, SweepRecord)
         if draft is None or _machine.differences(
             _machine.facts_of(draft.environment), _machine.facts_here(params, device, found)
         ):
-            _folder.set_aside(path)
+            set_aside(path)
     shelf.tell()
 
 
@@ -94,21 +109,21 @@ def settle_tuning(params: Params, dataset: Dataset) -> None:
     folder, record = params.results_folder, params.results_folder / "tuning.json"
     device = params.devices[0] if params.devices else "cpu"
     _changes.watch_models(params, TUNE, [params.model], len(dataset.info.classes), device)
-    basis, earlier = tuning_basis(params, dataset.info.fingerprint), _folder.read_if_sound(record, TuningRecord)
+    basis, earlier = tuning_basis(params, dataset.info.fingerprint), read_if_sound(record, TuningRecord)
     paths = [record, *folder.glob("superseded/*/tuning.json")]
-    _changes.note(basis, [found for path in paths if (found := _folder.read_if_sound(path, TuningRecord))])
+    _changes.note(basis, [found for path in paths if (found := read_if_sound(path, TuningRecord))])
     for path in folder.glob("failed_tuning*.json"):
-        _folder.set_aside(path)
+        set_aside(path)
     if record.exists() and not (earlier and earlier.key == basis.key):
         reason = _changes.since(earlier, basis) if earlier else "the record is damaged"
-        _folder.set_aside(record, folder / "tuned.yaml", folder / "04_tune.ipynb")
+        set_aside(record, folder / "tuned.yaml", folder / "04_tune.ipynb")
         print(f"Moved tuning.json to superseded/: {reason}.", flush=True)
 
 
 def redo_tuning(params: Params) -> None:
     paths = [params.results_folder / name for name in ("tuning.json", "tuned.yaml", "04_tune.ipynb", "tuning")]
     if any(path.exists() for path in paths):
-        _folder.set_aside(*paths)
+        set_aside(*paths)
         print("Moved the tuning studies to superseded/: --redo was given.", flush=True)
 
 
@@ -120,7 +135,7 @@ def _judged_runs(params: Params, dataset: Dataset, shelf: Shelf) -> tuple[list[I
     for item in items:
         assert isinstance(item.record, Result)
         run, model = item.record.run, item.record.model.name
-        own_names = [_folder.run_name(run.device, run.recipe, run.seed, run.cards, part) for part in (None, model)]
+        own_names = [run_name(run.device, run.recipe, run.seed, run.cards, part) for part in (None, model)]
         if item.name in own_names:  # any other file name is the user's own
             item.name = _name_now(params, item.record)
         _judge(item, bases.get(model, bases[params.model]))
@@ -146,7 +161,7 @@ def _relabel_runs(
 
 def _name_now(params: Params, result: Result) -> str:
     run, model = result.run, result.model.name if params.compare_models else None
-    return _folder.run_name(run.device, run.recipe, run.seed, run.cards, model)
+    return run_name(run.device, run.recipe, run.seed, run.cards, model)
 
 
 def _judge(item: Item, basis: Basis) -> None:
@@ -169,7 +184,7 @@ def _new_environment(params: Params, item: Item, basis: Basis, here: dict[str, F
         changes["code"] = basis.code
     facts = here.get(item.device) or _machine.host_of(next(iter(here.values()), {}))
     if item.path.parent != params.results_folder and not _machine.is_complete(facts):
-        standing = _folder.read_if_sound(item.path_in(params.results_folder), type(item.record))
+        standing = read_if_sound(item.path_in(params.results_folder), type(item.record))
         if standing is None:
             return changes
         facts = _machine.facts_of(standing.environment)
@@ -182,7 +197,7 @@ def _bring_up_to_date(
     params: Params, path: Path, environment: dict[str, Any], name: str = "", classes: list[str] | None = None
 ) -> None:
     """Change a record's labels, never its figures. The file as it was is kept."""
-    if path.name.startswith("retimed_") and not _folder.read_if_sound(path, Launch):
+    if path.name.startswith("retimed_") and not read_if_sound(path, Launch):
         return
     content = read_json(path)
     edits = [(content["environment"], field, value) for field, value in environment.items()]
@@ -192,7 +207,7 @@ def _bring_up_to_date(
             edits.append((content, "weights", weights.replace(f"/{content['run']['name']}-", f"/{name}-", 1)))
         edits += [(info, "name", new) for info, new in zip(content["data"]["classes"], classes, strict=False)]
     if any(part.get(field) != value for part, field, value in edits):
-        kept = _folder.new_superseded(params.results_folder)
+        kept = new_superseded(params.results_folder)
         kept.mkdir(parents=True)
         shutil.copyfile(path, kept / f"before_relabelling_{path.name}")
         for part, field, value in edits:
@@ -216,22 +231,22 @@ def _rename_checkpoints(params: Params, run: Planned) -> None:
 
 def _set_aside_failures(params: Params, runs: list[Planned], keys: set[str]) -> None:
     tried_again = {name for run in runs for name in (run.name, _other_name(params, run))}
-    tried_again |= {_folder.screen_name(run.device, run.recipe, run.model) for run in runs}
+    tried_again |= {screen_name(run.device, run.recipe, run.model) for run in runs}
     for path in sorted(params.results_folder.glob("failed_*.json")):
-        name, failure = path.stem.removeprefix("failed_"), _folder.read_if_sound(path, Failure)
+        name, failure = path.stem.removeprefix("failed_"), read_if_sound(path, Failure)
         if failure is None:
             print(f"Moved {path.name} to superseded/: the record is damaged.", flush=True)
         is_run = not name.startswith(("screen_", "sweep_", "tuning"))
         if failure is None or name in tried_again or is_run and failure.key not in keys:
-            _folder.set_aside(path)
+            set_aside(path)
 
 
 def _set_aside_stray_retimings(folder: Path) -> None:
     """Those that are damaged, or whose run was removed or replaced by hand."""
     for path in sorted(folder.glob("retimed_*.json")):
-        launch = _folder.read_if_sound(path, Launch)
+        launch = read_if_sound(path, Launch)
         name = path.stem.removeprefix("retimed_").rpartition("_")[0]
-        result = _folder.read_if_sound(folder / f"results_{name}.json", Result)
+        result = read_if_sound(folder / f"results_{name}.json", Result)
         if not (launch and result and launch.run.key == result.run.key):
-            _folder.set_aside(path)
+            set_aside(path)
             print(f"Moved {path.name} to superseded/: {'its run is gone' if launch else 'the record is damaged'}.")

@@ -11,9 +11,7 @@ from segbench_lib.params import Params
 from segbench_lib.pipeline import _stages
 from segbench_lib.pipeline._plan import Planned
 from segbench_lib.pipeline._shelf import retimings
-from segbench_lib.records import _folder
-from segbench_lib.records._result import Launch, Result
-from segbench_lib.records._steps import TRAIN, Notebook
+from segbench_lib.records import TRAIN, Launch, Notebook, Result, read_if_sound, read_record
 
 _QUIET_S = 2.0  # a shorter lull is as likely a gap between two jobs
 
@@ -35,10 +33,10 @@ def is_possible() -> bool:
 def is_due(params: Params, run: Planned) -> bool:
     """Whether every timing of a finished run was disturbed, and `retimes` allows another."""
     record = params.results_folder / f"results_{run.name}.json"
-    result, earlier = _folder.read_if_sound(record, Result), retimings(record)
+    result, earlier = read_if_sound(record, Result), retimings(record)
     if result is None or len(earlier) >= params.retimes:
         return False
-    launches = [launch for path in earlier if (launch := _folder.read_if_sound(path, Launch))]
+    launches = [launch for path in earlier if (launch := read_if_sound(path, Launch))]
     return _is_disturbed(result) and all(map(_is_disturbed, launches))
 
 
@@ -61,7 +59,7 @@ def retime(params: Params, runs: list[Planned], dataset: Dataset) -> None:
             print(
                 f"Other work disturbed {run.name}. Timing it again ({number} of at most {params.retimes}).", flush=True
             )
-            patience_s -= _wait_for_quiet(min(patience_s, _folder.read(record, Result).timing.total_s))
+            patience_s -= _wait_for_quiet(min(patience_s, read_record(record, Result).timing.total_s))
             if _stages.retime(params, run, dataset, number) and is_due(params, run):
                 again.append(run)
         due = again

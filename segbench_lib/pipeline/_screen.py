@@ -15,11 +15,23 @@ from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import OutOfTime, execute
 from segbench_lib.pipeline._render import render
-from segbench_lib.records import _folder
-from segbench_lib.records._keys import code_digest, screen_key
-from segbench_lib.records._result import Launch
-from segbench_lib.records._screenings import CLASSES, OVERHEADS, Overheads, read_overheads, screenings
-from segbench_lib.records._steps import SCREEN, TRAIN
+from segbench_lib.records import (
+    CLASSES,
+    OVERHEADS,
+    SCREEN,
+    TRAIN,
+    Launch,
+    Overheads,
+    code_digest,
+    next_launch,
+    now,
+    read_if_sound,
+    read_overheads,
+    screen_key,
+    screen_name,
+    screenings,
+    set_aside,
+)
 
 # Whether no more launches are wanted by the entrants that have had one since a time. The analysis answers it.
 IsSettled = Callable[[Params, str], bool]
@@ -43,7 +55,7 @@ class _Entrant:
 
     @property
     def name(self) -> str:
-        return _folder.screen_name(self.device, self.recipe, self.params.model if self.params.compare_models else None)
+        return screen_name(self.device, self.recipe, self.params.model if self.params.compare_models else None)
 
 
 class Screen:
@@ -70,7 +82,7 @@ class Screen:
 
     def run(self, is_settled: IsSettled, redo: bool = False) -> bool:
         """Launch, report, and say what was left out. False where an entrant has no figures."""
-        since = _folder.now()
+        since = now()
         _changes.watch_models(self._params, TRAIN, self._params.models, CLASSES, self._entrants[0].device)
         self._set_aside_earlier(redo)
         rounds, settled = 0, False
@@ -94,7 +106,7 @@ class Screen:
         return went_on
 
     def _launch(self, entrant: _Entrant) -> bool:
-        number, start = _folder.next_launch(self._folder, entrant.name), time.monotonic()
+        number, start = next_launch(self._folder, entrant.name), time.monotonic()
         name = f"{entrant.name}_{number}"
         print(f"[{duration(max(0, self._left_s()))} left] {name}", flush=True)
         parameters = _stages.notebook_parameters(
@@ -109,7 +121,7 @@ class Screen:
             execute(SCREEN, notebook, parameters, python_command(self._params, entrant.device), most_s=most_s)
         except RunError as error:
             problem = error
-        if launch := _folder.read_if_sound(self._folder / f"{name}.json", Launch):
+        if launch := read_if_sound(self._folder / f"{name}.json", Launch):
             if problem:
                 print(f"Left out the cameras of {name}. {problem}", flush=True)
             self._count(entrant, launch, time.monotonic() - start, is_whole=not problem)
@@ -167,11 +179,11 @@ class Screen:
             if redo or codes.get(launch.model.name, launch.environment.code) != launch.environment.code
         ]
         if stale:
-            _folder.set_aside(*stale)
+            set_aside(*stale)
             reason = "--redo was given" if redo else "the code has changed"
             print(f"Moved {plural(len(stale), 'earlier screening')} to superseded/: {reason}.", flush=True)
         for entrant in self._entrants:
-            _folder.set_aside(self._folder / f"failed_{entrant.name}.json")
+            set_aside(self._folder / f"failed_{entrant.name}.json")
 
     def _report(self) -> None:
         if self._reserve_s() > self._left_s() + 2 * GRACE * self._budget_s:

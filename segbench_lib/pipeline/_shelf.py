@@ -9,9 +9,7 @@ from segbench_lib._files import digest
 from segbench_lib.pipeline import _machine
 from segbench_lib.pipeline._changes import finished_at
 from segbench_lib.pipeline._machine import Facts
-from segbench_lib.records import _folder
-from segbench_lib.records._result import Result
-from segbench_lib.records._sweep import SweepRecord
+from segbench_lib.records import Result, SweepRecord, device_slug, new_superseded, read_if_sound, set_aside
 
 _REDONE = "-redone"
 _NAMING_FACTS = ("the hardware", "torch")
@@ -49,7 +47,7 @@ class Shelf:
         items = []
         for place in ("", "baseline/*/", "superseded/*/"):
             for path in sorted(self.folder.glob(place + pattern)):
-                if record := _folder.read_if_sound(path, kind):
+                if record := read_if_sound(path, kind):
                     items.append(Item(path, record, name_in(path)))
                 elif not place:
                     self.set_aside(path, "the record is damaged")
@@ -72,12 +70,12 @@ class Shelf:
         self._bring_back(items, standing, here)
 
     def set_aside(self, record: Path, reason: str) -> None:
-        _move(record, _folder.new_superseded(self.folder) / record.name)
+        _move(record, new_superseded(self.folder) / record.name)
         self._moves["to superseded/", reason].append(name_in(record))
 
     def redo(self, record: Path, *unfinished: Path) -> None:
         """Set work aside for good. Its weights go with it, since the new run writes where they lie."""
-        target = _folder.new_superseded(self.folder, _REDONE)
+        target = new_superseded(self.folder, _REDONE)
         if record.exists():
             _move(record, target / record.name, with_weights=True)
             self._moves["to superseded/", "--redo was given"].append(name_in(record))
@@ -125,9 +123,9 @@ class Shelf:
     def _set_aside_unfinished(self, item: Item, facts: Facts) -> None:
         """Checkpoints and autotuning are named by card and torch alone, so a new driver would inherit them."""
         if isinstance(item.record, Result) and all(facts.get(name) == item.facts.get(name) for name in _NAMING_FACTS):
-            device, ending = _folder.device_slug(item.device), _checkpoint_id(item.record)
+            device, ending = device_slug(item.device), _checkpoint_id(item.record)
             begun = {path.parent for path in self.folder.glob(f"checkpoints/*{device}_*-{ending}/epoch_*.pt")}
-            _folder.set_aside(self.folder / "checkpoints" / f"candidates-{device}-{ending}.json", *begun)
+            set_aside(self.folder / "checkpoints" / f"candidates-{device}-{ending}.json", *begun)
 
     def _baseline_of(self, item: Item) -> Path:
         return self.folder / "baseline" / digest(item.facts, item.stranger)[:8]
@@ -159,7 +157,7 @@ def _move(record: Path, target: Path, with_weights: bool = False) -> None:
     for path in record.parent.glob("02_train_*.ipynb"):
         if path.name.startswith((f"02_train_{old}_retimed", f"02_train_{old}_rank")):
             files.append(path)
-    if with_weights and record.name.startswith("results_") and (result := _folder.read_if_sound(record, Result)):
+    if with_weights and record.name.startswith("results_") and (result := read_if_sound(record, Result)):
         files.append(record.parent / "checkpoints" / f"{old}-{_checkpoint_id(result)}")
     for path in files:
         _rename(path, target.parent / path.relative_to(record.parent).with_name(path.name.replace(old, new, 1)))
@@ -175,7 +173,7 @@ def _checkpoint_id(record: Result) -> str:
 def _rename(path: Path, target: Path) -> None:
     if path.exists():
         if target.exists():
-            _folder.set_aside(target)
+            set_aside(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
 

@@ -16,16 +16,15 @@ from typing import Any
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import project_folder, write_json
 from segbench_lib._units import plural
-from segbench_lib.data._prepare import registered
-from segbench_lib.params import Params
-from segbench_lib.params._sections import Job
+from segbench_lib.data import registered
+from segbench_lib.params import Job, Params
 from segbench_lib.pipeline import _plan, _reruns, _retime, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import family_entry
 from segbench_lib.pipeline._queue import JOBS_FILE, active_jobs, status
 from segbench_lib.pipeline._ranks import Nodes
 from segbench_lib.pipeline._render import render
-from segbench_lib.records import _folder
+from segbench_lib.records import device_slug
 
 DEFAULT_MINUTES = 480
 _LONGEST_POLL_S = 60
@@ -102,7 +101,7 @@ def submit(params: Params, stages: list[str], devices: Findings, redo: bool) -> 
         for run in to_do:
             queue(run.name, _train, run, after=ready, device=run.device, cards=run.cards)
         for device in devices if "sweep" in stages else ():
-            queue(f"sweep_{_folder.device_slug(device)}", _sweep, device, device=device)
+            queue(f"sweep_{device_slug(device)}", _sweep, device, device=device)
         for number, device in enumerate(_tune.workers(params, devices) if "tune" in stages else ()):
             queue(f"tune_worker{number}", _tune.work, device, number, after=ready, device=device)
         expected = [name for name in jobs if name.startswith("sweep_")] + [run.name for run in runs]

@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib.data import Dataset
-from segbench_lib.data._prepare import POINTER, registered
+from segbench_lib.data import POINTER, Dataset, registered
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _ranks, _reruns
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import KernelDied, execute
 from segbench_lib.pipeline._plan import Planned
-from segbench_lib.records import _folder
-from segbench_lib.records._keys import run_key, sweep_key
-from segbench_lib.records._result import Failure
-from segbench_lib.records._sweep import NEEDS_NEW_PROCESS
+from segbench_lib.records import NEEDS_NEW_PROCESS, Failure, device_slug, run_key, sweep_key, write_record
 
 _MOST_SWEEP_RESTARTS = 10
 
@@ -75,7 +71,7 @@ def _launch(
 
 
 def sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False) -> bool:
-    slug = _folder.device_slug(device)
+    slug = device_slug(device)
     record, notebook = (params.results_folder / f"sweep_{slug}.json", params.results_folder / f"03_sweep_{slug}.ipynb")
     _reruns.settle_sweep(params, device, found, redo)
     if record.exists():
@@ -108,7 +104,7 @@ def record_failure(params: Params, name: str, key: str, reason: str, notebook: P
     for private, public in ((params.workdir, "."), (Path.home(), "~")):  # the report is shared
         reason = reason.replace(str(private), public) if len(private.parts) > 1 else reason
     failure = Failure(name=name, key=key, reason=reason[:600], notebook=str(notebook.relative_to(params.workdir)))
-    _folder.write(params.results_folder / f"failed_{name}.json", failure)
+    write_record(params.results_folder / f"failed_{name}.json", failure)
 
 
 @contextmanager

@@ -6,16 +6,13 @@ import shlex
 import sys
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib.data._prepare import registered
+from segbench_lib.data import registered
 from segbench_lib.params import Params
-from segbench_lib.params._tune_check import check
 from segbench_lib.pipeline import _reruns, _stages
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import execute
 from segbench_lib.pipeline._ranks import leave_with
-
-__all__ = ["check", "run", "work", "workers"]
 
 
 def workers(params: Params, devices: Findings) -> list[str]:

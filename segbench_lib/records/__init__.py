@@ -1,6 +1,113 @@
 """Versioned result files. docs/formats.md describes them."""
 
-from segbench_lib.records._folder import read_result
-from segbench_lib.records._result import Result
+from typing import TYPE_CHECKING
+
+from segbench_lib._lazy import on_first_use
+from segbench_lib.records._bundle import PARTS_TYPE, PRIVATE, Bundle, pack_bundle, shared_settings, unpack_bundle
+from segbench_lib.records._contents import (
+    KINDS,
+    Contents,
+    is_baseline,
+    machine_of,
+    parse_record,
+    read_folder,
+    record_identity,
+)
+from segbench_lib.records._folder import (
+    device_slug,
+    new_superseded,
+    next_launch,
+    now,
+    read_if_sound,
+    read_record,
+    read_result,
+    record_files,
+    run_name,
+    screen_name,
+    set_aside,
+    validate_record,
+    write_record,
+)
+from segbench_lib.records._judging import gain, gain_over_default, is_shown, misses, pick_winner, typical_cost
+from segbench_lib.records._key_notes import KeyNotes, editing_notes, read_notes, start_notes
+from segbench_lib.records._keys import (
+    PACE_FREE_SETTINGS,
+    Basis,
+    code_digest,
+    run_basis,
+    run_key,
+    same_method,
+    screen_key,
+    sweep_basis,
+    sweep_key,
+    tuning_basis,
+    tuning_key,
+)
+from segbench_lib.records._own_model import Watched, imported_packages, model_files, shown, watch
+from segbench_lib.records._published import PublishedRun
+from segbench_lib.records._result import (
+    TIMER_SLACK,
+    CameraProbe,
+    CameraTrial,
+    Candidate,
+    ClassInfo,
+    DataInfo,
+    Energy,
+    Environment,
+    Epoch,
+    Failure,
+    Identity,
+    Kernel,
+    Latency,
+    Launch,
+    Leakage,
+    Load,
+    Means,
+    Measured,
+    Memory,
+    ModelInfo,
+    Parity,
+    PhaseMemory,
+    Planning,
+    PowerReading,
+    Precision,
+    Prediction,
+    Recipe,
+    Result,
+    Scores,
+    Spread,
+    Stored,
+    TestScores,
+    TimedEpoch,
+    Timing,
+)
+from segbench_lib.records._screenings import CLASSES, OVERHEADS, Overheads, crops_at_once, read_overheads, screenings
+from segbench_lib.records._settings import recorded
+from segbench_lib.records._steps import NOTEBOOKS, SCREEN, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records._sweep import NEEDS_NEW_PROCESS, Part, Point, SweepRecord
+from segbench_lib.records._tuning import (
+    LEAST_GAIN,
+    STRATEGIES,
+    TARGET_RULE,
+    Evaluation,
+    Importance,
+    Interaction,
+    Purpose,
+    Range,
+    Round,
+    Setting,
+    Strategy,
+    StudyHead,
+    Trial,
+    TrialFailed,
+    TrialFile,
+    TuningRecord,
+    derived_target,
+)
+
+if TYPE_CHECKING:
+    from segbench_lib.records._journal import ChoiceFirstStorage, add_record, add_trials, write_journal
+else:
+    __getattr__ = on_first_use(__name__, _journal="ChoiceFirstStorage add_record add_trials write_journal")
 
 __all__ = ["Result", "read_result"]

@@ -15,9 +15,7 @@ import yaml
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import MAX_TEXT_BYTES, check_format
-from segbench_lib.params import Params, load
-from segbench_lib.params._hardware import HardwareTable
-from segbench_lib.params._schema import MeasuringSettings, TrainingSettings
+from segbench_lib.params import HardwareTable, MeasuringSettings, Params, TrainingSettings, load
 from segbench_lib.records._contents import Contents
 from segbench_lib.records._result import Result
 
@@ -63,7 +61,9 @@ def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSe
     return SharedSettings(yaml.safe_dump(values, allow_unicode=True, sort_keys=False), is_whole, own_data)
 
 
-def pack(contents: Contents, settings: SharedSettings, hardware: HardwareTable, machines: Iterable[str]) -> bytes:
+def pack_bundle(
+    contents: Contents, settings: SharedSettings, hardware: HardwareTable, machines: Iterable[str]
+) -> bytes:
     """Only the prices of `machines` go in: the others are nobody's business."""
     table = hardware.model_dump(mode="json", exclude_none=True)
     table["machines"] = {name: price for name, price in table.get("machines", {}).items() if name in set(machines)}
@@ -81,7 +81,7 @@ def pack(contents: Contents, settings: SharedSettings, hardware: HardwareTable, 
     return file.getvalue()
 
 
-def unpack(report: Path) -> Bundle:
+def unpack_bundle(report: Path) -> Bundle:
     """From a report's HTML, or from the zip that it offers."""
     try:
         if report.stat().st_size > MAX_BYTES:

@@ -6,7 +6,7 @@ from typing import Any
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import check_format, digest, read_json
-from segbench_lib.records._folder import record_files, validate
+from segbench_lib.records._folder import record_files, validate_record
 from segbench_lib.records._published import PublishedRun, as_published, is_published
 from segbench_lib.records._result import Failure, Launch, Measured, Result, Stored
 from segbench_lib.records._sweep import SweepRecord
@@ -32,17 +32,17 @@ class Contents:
         return [record for record in self.records.values() if isinstance(record, kind)]
 
 
-def parse(path: Path, content: Any) -> Stored:
+def parse_record(path: Path, content: Any) -> Stored:
     """A record of whichever kind `content` is. `path` names it in a refusal."""
     if is_published(content):
         return as_published(path, content)
     keys = content if isinstance(content, dict) else {}
     kind = next((kind for kind, (_, key) in KINDS.items() if key in keys and kind is not PublishedRun), Result)
     check_format(path, content, kind.model_fields["format"].default)
-    return validate(path, content, kind)
+    return validate_record(path, content, kind)
 
 
-def identity(record: Stored) -> str:
+def record_identity(record: Stored) -> str:
     """Equal for two copies of one measurement, whatever its machine or its classes were called later."""
     later: Any = {"format": True, "environment": {"machine"}, "environments": True}
     if isinstance(record, Measured):
@@ -60,11 +60,11 @@ def read_folder(folder: Path) -> Contents:
     contents, seen = Contents(), dict[str, str]()
     for path in record_files(folder):
         try:
-            record = parse(path, read_json(path))
+            record = parse_record(path, read_json(path))
         except InputError as error:
             contents.unreadable.append(str(error).replace(str(path), path.name))
             continue
-        name = seen.setdefault(identity(record), path.relative_to(folder).as_posix())
+        name = seen.setdefault(record_identity(record), path.relative_to(folder).as_posix())
         if name not in contents.records or machine_of(record) and not machine_of(contents.records[name]):
             contents.records[name] = record
     return contents

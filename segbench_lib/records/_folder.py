@@ -40,26 +40,26 @@ def now() -> str:
 
 def read_result(path: str | Path) -> Result:
     """A `results_<run>.json` file. A damaged one, or one from a later release, is refused by name."""
-    return read(Path(path), Result)
+    return read_record(Path(path), Result)
 
 
-def read(path: Path, kind: type[M]) -> M:
+def read_record(path: Path, kind: type[M]) -> M:
     content = read_json(path)
     check_format(path, content, kind.model_fields["format"].default)
-    return validate(path, content, kind)
+    return validate_record(path, content, kind)
 
 
 def read_if_sound(path: Path, kind: type[M]) -> M | None:
     """None for a file that is missing or damaged. One from a later release is still refused."""
     try:
-        return read(path, kind)
+        return read_record(path, kind)
     except NewerFormat:
         raise
     except InputError:
         return None
 
 
-def validate(path: Path, content: Any, kind: type[M]) -> M:
+def validate_record(path: Path, content: Any, kind: type[M]) -> M:
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -68,7 +68,7 @@ def validate(path: Path, content: Any, kind: type[M]) -> M:
         raise InputError(f"{path} is damaged: {where}: {first['msg'].lower()}.") from None
 
 
-def write(path: Path, record: BaseModel) -> Path:
+def write_record(path: Path, record: BaseModel) -> Path:
     if path.exists():
         set_aside(path)
     write_json(path, record.model_dump(mode="json"))

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from segbench_lib._files import digest, project_folder
-from segbench_lib.params._schema import MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.records import _first_release
 from segbench_lib.records._key_notes import KeyNotes, read_notes
 from segbench_lib.records._own_model import file_digest, model_files, shown, with_loss

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.records._folder import validate
+from segbench_lib.records._folder import validate_record
 from segbench_lib.records._result import Amount, Positive, Share, Stored
 
 
@@ -75,4 +75,4 @@ def is_published(content: Any) -> bool:
 
 
 def as_published(path: Path, content: Any) -> PublishedRun:
-    return validate(path, content, PublishedRun)
+    return validate_record(path, content, PublishedRun)

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from segbench_lib._files import project_folder
-from segbench_lib.params._schema import MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.records._own_model import file_digest
 
 

@@ -1,6 +1,6 @@
 """Which cells of a measuring notebook are its steps, and whether they are the shipped ones.
 
-After changing a shipped step, `python -m segbench_lib.records._steps` adds it to `shipped_steps.txt`.
+After changing a shipped step, `python scripts/list_steps.py` adds it to `shipped_steps.txt`.
 """
 
 import ast
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError
-from segbench_lib._files import digest, read_json, shipped, shipped_folder
+from segbench_lib._files import digest, read_json, shipped
 from segbench_lib.records import _first_release
 from segbench_lib.records._syntax import outline, parse
 
@@ -153,10 +153,3 @@ def _fresh_names(statements: list[ast.stmt]) -> set[str]:
         if isinstance(statement, ast.Assign):
             fresh |= _changed_names([statement]) - read
     return fresh
-
-
-if __name__ == "__main__":
-    for notebook in (Notebook(name, shipped_folder("notebooks") / name) for name in NOTEBOOKS):
-        if notebook.is_edited:
-            with _SHIPPED.open("a") as listing:
-                print(notebook.digest, notebook.name, file=listing)

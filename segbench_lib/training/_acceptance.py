@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from segbench_lib.data import Dataset, prepare
-from segbench_lib.devices._device import Device, NoMeter
+from segbench_lib.devices import Device, NoMeter
 from segbench_lib.models import build_model
 from segbench_lib.params import Params
-from segbench_lib.records._result import TIMER_SLACK, Recipe
+from segbench_lib.records import TIMER_SLACK, Recipe
 from segbench_lib.training import _probes
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from segbench_lib.data._scenes import draw_scene
-from segbench_lib.params._screen import Cameras
-from segbench_lib.records._result import CameraTrial
+from segbench_lib.data import draw_scene
+from segbench_lib.params import Cameras
+from segbench_lib.records import CameraTrial
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._probes import repeat_for

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.devices._device import Device, conv_relu
-from segbench_lib.models._rewrites import can_rewrite, folded, refresh, rewrite
-from segbench_lib.models._segmenter import Segmenter, enlarged
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records._result import Recipe
+from segbench_lib.devices import Device, conv_relu
+from segbench_lib.models import Segmenter, can_rewrite, enlarged, folded, refresh, rewrite
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import Recipe
 from segbench_lib.training._losses import Loss
 from segbench_lib.training._scores import Tally
 from segbench_lib.training._team import Team

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from segbench_lib._errors import RunError, is_disk_full
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 
 MORE_SHARED_MEMORY = "Start Docker with --shm-size=8g or --ipc=host, or lower `workers`; 0 needs none."
 _NO_COMPILER = "it needs a C and a C++ compiler and Python's headers. Install them"

@@ -18,10 +18,9 @@ from segbench_lib._errors import RunError
 from segbench_lib._host import core_count
 from segbench_lib._interrupts import uninterrupted
 from segbench_lib._units import plural
-from segbench_lib.data import Dataset
-from segbench_lib.data._classes import IGNORE
-from segbench_lib.devices._device import Device
-from segbench_lib.records._result import Recipe
+from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.devices import Device
+from segbench_lib.records import Recipe
 from segbench_lib.training._failures import MORE_SHARED_MEMORY
 from segbench_lib.training._team import FILLER
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from segbench_lib._errors import InputError, NewerFormat
 from segbench_lib._files import digest
-from segbench_lib.records import _folder, read_result
-from segbench_lib.records._result import Result, Stored
+from segbench_lib.records import Result, Stored, read_record, read_result, write_record
 from segbench_lib.training._console import shown_path
 
 _WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}
@@ -17,7 +16,7 @@ def file_record(path: Path, record: Stored, say: Callable[[str], None]) -> None:
     if not _holds(path, record):
         if path.exists():
             say(f"moves the earlier {path.name} to {shown_path(path.parent / 'superseded')}")
-        _folder.write(path, record)
+        write_record(path, record)
     say(f"saved {shown_path(path)}")
 
 
@@ -52,7 +51,7 @@ def _experiment(result: Result) -> dict[str, Any]:
 
 def _holds(path: Path, record: Stored) -> bool:
     try:
-        return _folder.read(path, type(record)).model_dump(exclude=_WHEN) == record.model_dump(exclude=_WHEN)
+        return read_record(path, type(record)).model_dump(exclude=_WHEN) == record.model_dump(exclude=_WHEN)
     except NewerFormat:
         raise
     except InputError:

@@ -6,9 +6,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from segbench_lib.data import Dataset
-from segbench_lib.data._classes import IGNORE
-from segbench_lib.records._result import Prediction
+from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.records import Prediction
 from segbench_lib.training._loop import Loop
 from segbench_lib.training._team import FILLER
 

@@ -5,11 +5,9 @@ import math
 from segbench_lib._errors import InputError
 from segbench_lib._interrupts import uninterrupted
 from segbench_lib.data import Dataset
-from segbench_lib.devices._device import Device
-from segbench_lib.params._schema import Params
-from segbench_lib.records import read_result
-from segbench_lib.records._keys import same_method
-from segbench_lib.records._result import Launch, TimedEpoch
+from segbench_lib.devices import Device
+from segbench_lib.params import Params
+from segbench_lib.records import Launch, TimedEpoch, read_result, same_method
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._filing import file_record
 from segbench_lib.training._monitor import Watched

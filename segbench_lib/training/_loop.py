@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from segbench_lib._errors import InputError
 from segbench_lib.data import Dataset
-from segbench_lib.models._chance import seed_all
-from segbench_lib.params._schema import TrainingSettings
+from segbench_lib.models import seed_all
+from segbench_lib.params import TrainingSettings
 from segbench_lib.training._augment import Augmenter
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._feeds import Batch, Feed, evaluation_batches, training_batches

@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from segbench_lib._errors import InputError
-from segbench_lib.data import Dataset
-from segbench_lib.data._classes import IGNORE
-from segbench_lib.models._own_code import import_function
-from segbench_lib.params._schema import TrainingSettings
+from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.models import import_function
+from segbench_lib.params import TrainingSettings
 
 
 class Loss(nn.Module):

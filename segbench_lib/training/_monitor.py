@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from segbench_lib._interrupts import uninterrupted
-from segbench_lib.devices._device import Device, Meter, NoMeter
-from segbench_lib.records._result import Energy, Memory, PhaseMemory, PowerReading, Stored
+from segbench_lib.devices import Device, Meter, NoMeter
+from segbench_lib.records import Energy, Memory, PhaseMemory, PowerReading, Stored
 
 MEMORY_PERIOD_S = 0.1
 POWER_PERIOD_S = 1.0

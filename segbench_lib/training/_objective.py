@@ -5,12 +5,10 @@ import math
 from collections.abc import Iterator, Mapping
 
 from segbench_lib.data import Dataset
-from segbench_lib.devices._device import Device
-from segbench_lib.models._build import describe, first_network
-from segbench_lib.models._own_code import refresh_code
+from segbench_lib.devices import Device
+from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
-from segbench_lib.records._keys import code_digest
-from segbench_lib.records._tuning import Evaluation, Setting, TrialFailed
+from segbench_lib.records import Evaluation, Setting, TrialFailed, code_digest
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._failures import explained

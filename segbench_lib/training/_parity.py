@@ -12,12 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from segbench_lib.data._scenes import draw_scene
-from segbench_lib.devices._device import Device
-from segbench_lib.models._chance import FixedDraws, generator_states, seeded
-from segbench_lib.models._segmenter import Segmenter, enlarged
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records._result import Parity, Recipe
+from segbench_lib.data import draw_scene
+from segbench_lib.devices import Device
+from segbench_lib.models import FixedDraws, Segmenter, enlarged, generator_states, seeded
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import Parity, Recipe
 from segbench_lib.training._engine import GRAPH_CALLS, Engine
 from segbench_lib.training._losses import Loss
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from segbench_lib.devices._device import Device
-from segbench_lib.records._result import Kernel, Latency, Recipe, Spread
+from segbench_lib.devices import Device
+from segbench_lib.records import Kernel, Latency, Recipe, Spread
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import DTYPES, Engine
 from segbench_lib.training._feeds import Batch

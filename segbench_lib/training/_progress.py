@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from segbench_lib.records._result import Epoch
+from segbench_lib.records import Epoch
 from segbench_lib.training._clock import added
 from segbench_lib.training._loop import Loop
 from segbench_lib.training._monitor import Watched

@@ -13,13 +13,10 @@ from torch import nn
 from segbench_lib import __version__
 from segbench_lib._files import PACKAGE
 from segbench_lib._host import core_count
-from segbench_lib.devices._cpu import processor_name
-from segbench_lib.devices._device import Device, tool_output
-from segbench_lib.models._weights import weights_file
+from segbench_lib.devices import Device, processor_name, tool_output
+from segbench_lib.models import weights_file
 from segbench_lib.params import Params
-from segbench_lib.records._own_model import imported_packages
-from segbench_lib.records._result import Environment
-from segbench_lib.records._settings import recorded
+from segbench_lib.records import Environment, imported_packages, recorded
 
 _PACKAGES = ("numpy", "pillow", "triton", "habana-torch-plugin")
 

@@ -13,12 +13,9 @@ from torch import nn
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, read_json, write_json
 from segbench_lib.data import Dataset
-from segbench_lib.devices._device import STOCK, Device
-from segbench_lib.params import Params
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records._folder import device_slug
-from segbench_lib.records._keys import PACE_FREE_SETTINGS, code_digest
-from segbench_lib.records._result import Candidate, Parity, Recipe
+from segbench_lib.devices import STOCK, Device
+from segbench_lib.params import Params, TrainingSettings
+from segbench_lib.records import PACE_FREE_SETTINGS, Candidate, Parity, Recipe, code_digest, device_slug
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine, applicable
 from segbench_lib.training._failures import compiler_fault, is_spoilt

@@ -14,9 +14,9 @@ from torch import nn
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._load import LoadWatch, own_processes
 from segbench_lib.data import Dataset
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 from segbench_lib.params import Params
-from segbench_lib.records._result import Kernel, Latency, Load, Recipe, Scores, Spread, TestScores, TimedEpoch
+from segbench_lib.records import Kernel, Latency, Load, Recipe, Scores, Spread, TestScores, TimedEpoch
 from segbench_lib.training import _probes
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import GRAPH_CALLS, Engine

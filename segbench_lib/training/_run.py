@@ -9,9 +9,9 @@ from segbench_lib._files import locked
 from segbench_lib._interrupts import uninterrupted
 from segbench_lib._units import duration, plural
 from segbench_lib.data import Dataset
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 from segbench_lib.params import Params
-from segbench_lib.records._result import Epoch, Prediction, Result, TestScores
+from segbench_lib.records import Epoch, Prediction, Result, TestScores
 from segbench_lib.training._checkpoints import Checkpoints
 from segbench_lib.training._clock import Clock, added
 from segbench_lib.training._console import GrowingFigure, shown_path

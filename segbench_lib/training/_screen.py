@@ -16,11 +16,18 @@ from segbench_lib._interrupts import uninterrupted
 from segbench_lib._load import LoadWatch, own_processes
 from segbench_lib._units import plural
 from segbench_lib.data import Dataset, prepare
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 from segbench_lib.params import Params
-from segbench_lib.records import _folder
-from segbench_lib.records._keys import screen_key
-from segbench_lib.records._result import CameraProbe, Launch, Planning, TimedEpoch
+from segbench_lib.records import (
+    CameraProbe,
+    Launch,
+    Planning,
+    TimedEpoch,
+    next_launch,
+    screen_key,
+    screen_name,
+    set_aside,
+)
 from segbench_lib.training import _cameras
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._console import Console, shown_path
@@ -59,8 +66,8 @@ class Screening(ShortLaunch):
             if value is not None and (type(value) is not int or not 1 <= value <= most):
                 raise InputError(f"{name} cannot be {value!r}. Give None, or a whole number from 1 to {most:,}.")
         model = params.model if params.compare_models else None
-        entrant = _folder.screen_name(device.name, recipe, model)
-        number = number or _folder.next_launch(params.results_folder, entrant)
+        entrant = screen_name(device.name, recipe, model)
+        number = number or next_launch(params.results_folder, entrant)
         self._params = params.changed(accumulate=fit_with or params.accumulate, cards=[1])
         # On a card, each candidate takes minutes to compile. A CPU would compile only for a run of many epochs.
         skips_search = device.kind != "cpu" and params.autotune == "auto"
@@ -118,7 +125,7 @@ class Screening(ShortLaunch):
             launch = Launch(**fields, purpose="screening", cameras=self._cameras, planning=self._planning)
             path = self._params.results_folder / f"{self.name}.json"
             if not self._saved:
-                _folder.set_aside(path)
+                set_aside(path)
                 self._console.say(f"saved {shown_path(path)}")
             write_json(path, launch.model_dump(mode="json"))
             self._saved = True

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import RunError
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 from segbench_lib.training._acceptance import Acceptance, NotApplicable
 from segbench_lib.training._failures import explained, is_spoilt
 from segbench_lib.training._provenance import environment

@@ -14,13 +14,23 @@ import torch
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import digest
 from segbench_lib.data import Dataset
-from segbench_lib.devices._device import Device
-from segbench_lib.models._build import examine, first_network
-from segbench_lib.models._own_code import refresh_code, source_digest
-from segbench_lib.params._schema import Params
-from segbench_lib.records import _folder
-from segbench_lib.records._keys import code_digest, run_key
-from segbench_lib.records._result import Identity, Kernel, Latency, Parity, Recipe, Spread, TimedEpoch, Timing
+from segbench_lib.devices import Device
+from segbench_lib.models import examine, first_network, refresh_code, source_digest
+from segbench_lib.params import Params
+from segbench_lib.records import (
+    Identity,
+    Kernel,
+    Latency,
+    Parity,
+    Recipe,
+    Spread,
+    TimedEpoch,
+    Timing,
+    code_digest,
+    now,
+    run_key,
+    run_name,
+)
 from segbench_lib.training import _probes, _recipes
 from segbench_lib.training._clock import Clock, added
 from segbench_lib.training._console import Console, shown_path
@@ -231,7 +241,7 @@ class Steps:
         parts_s, times = self._parts_s(), found.step_times
         identity = {"device": device.name, "recipe": self._recipe_name, "seed": job.seed}
         return {
-            "run": Identity(name=self.name, cards=job.team.size, key=self._key, finished_at=_folder.now(), **identity),
+            "run": Identity(name=self.name, cards=job.team.size, key=self._key, finished_at=now(), **identity),
             "params": self._settings | identity,
             "recipe": self.recipe,
             "candidates": self._candidates,
@@ -262,7 +272,7 @@ class Steps:
 
 
 def name_of(device: Device, params: Params, recipe: str, seed: int) -> str:
-    return _folder.run_name(device.name, recipe, seed, team_size(), params.model if params.compare_models else None)
+    return run_name(device.name, recipe, seed, team_size(), params.model if params.compare_models else None)
 
 
 def speed_line(epoch: TimedEpoch) -> str:

@@ -15,15 +15,21 @@ from torch import nn
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, write_json
 from segbench_lib._interrupts import uninterrupted
-from segbench_lib.data import Dataset, prepare
-from segbench_lib.data._png_crops import PngCrops
-from segbench_lib.devices._device import Device
-from segbench_lib.models._build import describe, first_network
-from segbench_lib.models._own_code import refresh_code
+from segbench_lib.data import Dataset, PngCrops, prepare
+from segbench_lib.devices import Device
+from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
-from segbench_lib.records import _folder
-from segbench_lib.records._keys import code_digest, sweep_key
-from segbench_lib.records._sweep import NEEDS_NEW_PROCESS, Part, Point, SweepRecord
+from segbench_lib.records import (
+    NEEDS_NEW_PROCESS,
+    Part,
+    Point,
+    SweepRecord,
+    code_digest,
+    device_slug,
+    now,
+    read_record,
+    sweep_key,
+)
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._console import progress_bar
 from segbench_lib.training._engine import Engine, applicable
@@ -53,7 +59,7 @@ class Sweep:
         self._clock = Clock(device)
         self._network = cache(self._build)
         self._is_spoilt = False
-        name, key = _folder.device_slug(device.name), sweep_key(params)
+        name, key = device_slug(device.name), sweep_key(params)
         self._path = params.results_folder / f"sweep_{name}.json"
         self._draft = (
             params.results_folder
@@ -74,7 +80,7 @@ class Sweep:
             latency_limit_ms=params.sweep.latency_limit_ms,
         )
         if self._draft.exists():
-            self._record = _folder.read(self._draft, SweepRecord)
+            self._record = read_record(self._draft, SweepRecord)
             self._record.environment.machine = params.machine
             print(f"Resuming the sweep of {device.name}.", flush=True)
         for model in (params.model, *params.sweep.models * ("models" in params.sweep.parts)):
@@ -105,7 +111,7 @@ class Sweep:
             if _is_due(point, self._params.sweep.repeats):
                 raise InputError(f'The {point.part} part was stopped. Run sweep.measure("{point.part}") again first.')
         with uninterrupted():
-            self._record.finished_at = _folder.now()
+            self._record.finished_at = now()
             file_record(self._path, self._record, self._say)
             self._draft.unlink(missing_ok=True)
 

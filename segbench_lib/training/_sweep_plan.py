@@ -4,10 +4,9 @@ from typing import Any
 
 from segbench_lib._host import core_count
 from segbench_lib._units import plural
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 from segbench_lib.params import Params
-from segbench_lib.records._result import Recipe
-from segbench_lib.records._sweep import Part, Point
+from segbench_lib.records import Part, Point, Recipe
 from segbench_lib.training._recipes import candidates
 
 _LARGEST_BATCH = {"cpu": 64, "accelerator": 512}

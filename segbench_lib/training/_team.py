@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import Device
 
 T = TypeVar("T")
 FILLER = -1  # a crop number that stands for a sample with no labels

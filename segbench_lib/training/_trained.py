@@ -16,16 +16,10 @@ from PIL import Image, ImageOps
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import digest, project_folder
-from segbench_lib.data import Dataset
-from segbench_lib.data._dataset import FILE_NAME
-from segbench_lib.data._depth import Window
-from segbench_lib.data._pictures import BadPicture, read_header, read_image
-from segbench_lib.models import build_model
-from segbench_lib.models._own_code import refresh_code, source_digest
-from segbench_lib.models._segmenter import Segmenter
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.records import Result, read_result
-from segbench_lib.records._result import ClassInfo
+from segbench_lib.data import FILE_NAME, BadPicture, Dataset, Window, read_header, read_image
+from segbench_lib.models import Segmenter, build_model, refresh_code, source_digest
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import ClassInfo, Result, read_result
 from segbench_lib.training._checkpoints import read_checkpoint
 
 _STRIDE = 32  # sides are padded to a multiple of this, which any usual network can halve and double again

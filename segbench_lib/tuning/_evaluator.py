@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segbench_lib.records._tuning import LEAST_GAIN, Round, Strategy, Trial
+from segbench_lib.records import LEAST_GAIN, Round, Strategy, Trial
 from segbench_lib.tuning import _proposals, _space
 from segbench_lib.tuning._model import Model
 from segbench_lib.tuning._space import Settings, Space

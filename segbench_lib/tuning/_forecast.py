@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segbench_lib.records._tuning import Trial
+from segbench_lib.records import Trial
 
 LEVELS = 21
 REFERENCES = 16  # the latest hits, which resemble the trials still to come

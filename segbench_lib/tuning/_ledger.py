@@ -13,8 +13,7 @@ from pathlib import Path
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import locked, read_json, write_json
-from segbench_lib.records import _folder
-from segbench_lib.records._tuning import Trial, TrialFile
+from segbench_lib.records import Trial, TrialFile, read_record
 
 # Told the time that a trial has spent so far, it answers with that of each other trial under way in its phase.
 Meter = Callable[[float], list[float]]
@@ -97,5 +96,5 @@ class Ledger:
 
     def _is_done(self, slot: str) -> bool:
         if slot not in self._known and self._folder and (path := self._folder / "trials" / f"{slot}.json").exists():
-            self._known[slot] = _folder.read(path, TrialFile).trial
+            self._known[slot] = read_record(path, TrialFile).trial
         return slot in self._known

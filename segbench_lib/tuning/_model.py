@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segbench_lib.records._tuning import Trial
+from segbench_lib.records import Trial
 from segbench_lib.tuning import _space
 from segbench_lib.tuning._forecast import Forecast
 from segbench_lib.tuning._process import Process

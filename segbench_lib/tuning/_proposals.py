@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from segbench_lib.records._tuning import Trial
+from segbench_lib.records import Trial
 from segbench_lib.tuning import _space
 from segbench_lib.tuning._model import Model
 from segbench_lib.tuning._space import Space

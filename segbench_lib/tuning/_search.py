@@ -10,15 +10,12 @@ import yaml
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, locked, read_json, write_bytes, write_json
 from segbench_lib._units import number
-from segbench_lib.params import Params
-from segbench_lib.params._tune_check import check
-from segbench_lib.records import _folder, _judging
-from segbench_lib.records._journal import write_journal
-from segbench_lib.records._keys import tuning_key
-from segbench_lib.records._result import DataInfo, Environment
-from segbench_lib.records._tuning import (
+from segbench_lib.params import Params, check_tuning
+from segbench_lib.records import (
     STRATEGIES,
     TARGET_RULE,
+    DataInfo,
+    Environment,
     Evaluation,
     Setting,
     Strategy,
@@ -26,6 +23,14 @@ from segbench_lib.records._tuning import (
     Trial,
     TuningRecord,
     derived_target,
+    now,
+    pick_winner,
+    read_if_sound,
+    set_aside,
+    tuning_key,
+    validate_record,
+    write_journal,
+    write_record,
 )
 from segbench_lib.tuning import _sensitivity, _space, _strategies
 from segbench_lib.tuning._evaluator import Evaluator
@@ -48,7 +53,7 @@ class Search:
     processes at once, which then share the trials."""
 
     def __init__(self, objective: Trainer, params: Params):
-        check(params)
+        check_tuning(params)
         self._params = params
         self._data = objective.data
         self._key = tuning_key(params, objective.data.fingerprint)
@@ -106,7 +111,7 @@ class Search:
 
     def _finished(self) -> TuningRecord | None:
         """This study's record, if it has one. What that holds stands, even if an earlier release searched."""
-        record = _folder.read_if_sound(self._record_path, TuningRecord)
+        record = read_if_sound(self._record_path, TuningRecord)
         return record if record and record.key == self._key else None
 
     def _baseline(self) -> list[Trial]:
@@ -138,7 +143,7 @@ class Search:
         searched = _sensitivity.searched(self._space, trials)
         record = TuningRecord(
             key=self._key,
-            finished_at=_folder.now(),
+            finished_at=now(),
             data_name=self._data.name,
             data_origin=self._data.origin,
             data_fingerprint=self._data.fingerprint,
@@ -158,10 +163,10 @@ class Search:
             importances=_sensitivity.importances(self._space, searched),
             interactions=_sensitivity.interactions(self._space, searched),
         )
-        record.winner = _judging.pick_winner(record.judged, record.objective)
+        record.winner = pick_winner(record.judged, record.objective)
         for key in sorted({trial.environment for trial in record.trials if trial.environment}):
             path = self._folder / "environments" / f"{key}.json"
-            record.environments[key] = _folder.validate(path, read_json(path), Environment)
+            record.environments[key] = validate_record(path, read_json(path), Environment)
         return record
 
     def _write(self, record: TuningRecord) -> TuningRecord:
@@ -174,12 +179,12 @@ class Search:
                 record = earlier
             else:
                 if self._record_path.exists() or profile_path.exists():
-                    _folder.set_aside(self._record_path, profile_path)
+                    set_aside(self._record_path, profile_path)
                 write_journal(self._folder.parent / "journal.log", record)
             if not profile_path.exists():
                 write_bytes(profile_path, profile)
             if record is not earlier:
-                _folder.write(self._record_path, record)
+                write_record(self._record_path, record)
         print(f"The study is in {self._record_path}, and the winning settings in {profile_path}.")
         return record
 

@@ -9,7 +9,7 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-from segbench_lib.records._tuning import Importance, Interaction, Trial
+from segbench_lib.records import Importance, Interaction, Trial
 from segbench_lib.tuning import _space
 from segbench_lib.tuning._trials import OUT_OF_TIME
 

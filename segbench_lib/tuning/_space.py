@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from segbench_lib.params._tune import Tune
-from segbench_lib.records._tuning import Range, Setting
+from segbench_lib.params import Tune
+from segbench_lib.records import Range, Setting
 
 Space = dict[str, Range]
 Settings = dict[str, Setting]

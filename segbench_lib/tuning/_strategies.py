@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from segbench_lib.records._tuning import Strategy
+from segbench_lib.records import Strategy
 from segbench_lib.tuning import _space
 from segbench_lib.tuning._trials import Bench, Plan, hours, luckiest
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from segbench_lib.params._tune import Tune
-from segbench_lib.records._tuning import Evaluation, Purpose, Setting, Trial, TrialFailed
+from segbench_lib.params import Tune
+from segbench_lib.records import Evaluation, Purpose, Setting, Trial, TrialFailed
 from segbench_lib.tuning._ledger import Ledger, Meter
 
 Train = Callable[[Mapping[str, Setting], int], Iterable[Evaluation]]
