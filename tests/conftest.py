@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 os.environ["TQDM_DISABLE"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes compiles the library anew
+sys.dont_write_bytecode = False
 os.environ["OMP_NUM_THREADS"] = "1"  # test files run side by side, and idle OpenMP threads spin
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")]))
 sys.path.append(str(STAND_INS))
@@ -20,6 +22,10 @@ def pytest_collection_modifyitems(items):
     slow = ["test_pipeline", "test_slurm", "test_faults", "test_devices", "test_training", "test_parallel"]
     slow += ["test_screening", "test_doctor", "test_gpus", "test_sweep", "test_notebooks", "test_report"]
     items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage searches every library that the tests have imported
 
 
 @pytest.fixture(scope="session")

@@ -59,8 +59,7 @@ def client(tmp_path_factory):
     client.start_channels()
     try:
         client.wait_for_ready(120)
-        # Each rebuild collects garbage, which is slow while torch's own objects are searched too.
-        warm = "import gc; from segbench_lib import analysis, devices; devices.open_device('cpu'); gc.freeze()"
+        warm = "from segbench_lib import analysis, devices; devices.open_device('cpu')"
         client.execute_interactive(warm, timeout=300)
         yield client
     finally:

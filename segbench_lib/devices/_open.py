@@ -1,5 +1,6 @@
 """From a device's name to its back end, with the process set up before torch loads."""
 
+import gc
 import importlib
 import os
 import re
@@ -43,6 +44,9 @@ def open_device(name: str) -> "Device":
         if re.search("no kernel image|invalid device function", str(error)):
             remedy = "This build of torch has no kernels for the card. See TORCH_BUILD in docs/installing.md."
         raise RunError(f"Could not take hold of {name} ({str(error).strip().splitlines()[0]}). {remedy}") from error
+    if not _fresh_bytes:
+        # Every run, trial and point of a sweep collects garbage, and would search all of torch's objects each time.
+        gc.freeze()
     device.fresh_bytes = _fresh_bytes.setdefault(name, device.memory().allocated_bytes)
     return device
 
