@@ -18,12 +18,12 @@ PACKAGE = Path(__file__).resolve().parent
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on disk, and never before."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -37,8 +37,9 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, json.dumps(content, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Any, mode: int = 0o666) -> None:
+    with replacing(path, mode) as file:
+        file.write(json.dumps(content, allow_nan=False).encode() + b"\n")
 
 
 def read_bytes(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:

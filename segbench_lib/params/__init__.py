@@ -2,8 +2,9 @@
 
 from segbench_lib.params._data import DataSettings
 from segbench_lib.params._hardware import CARD_SLICE, HardwareTable, Price, read_hardware
-from segbench_lib.params._load import explain, load, parse_pairs, parse_yaml, read_yaml
+from segbench_lib.params._load import explain, load, parse_pairs, parse_yaml, read_yaml, restore_environments
 from segbench_lib.params._notebook import from_notebook
+from segbench_lib.params._saved import save_settings, saved_settings, settings_file, withhold_environments
 from segbench_lib.params._schema import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.params._screen import Cameras
 from segbench_lib.params._sections import Environment, Job

@@ -1,6 +1,7 @@
 """From a profile's YAML and `--set` pairs to checked settings."""
 
 import importlib.util
+import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -10,10 +11,20 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from segbench_lib._errors import InputError, suggest
-from segbench_lib._files import project_folder, read_text, read_users_text, shipped, shipped_folder, users_path
+from segbench_lib._files import (
+    check_format,
+    project_folder,
+    read_json,
+    read_text,
+    read_users_text,
+    shipped,
+    shipped_folder,
+    users_path,
+)
 from segbench_lib.params import _screen, _sections, _tune
 from segbench_lib.params._schema import PROFILE_FORMAT, Params
 
+ENVIRONMENTS_FORMAT = 1
 MAX_FILE_BYTES = 2**20
 _SECTIONS: dict[str, type[BaseModel]] = {
     "screen": _screen.Screen,
@@ -26,7 +37,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "devices": _sections.Job,
 }
 _NO_COMMAS = "Write numbers with no comma, as in 1677 or 0.5"
-_TEXT_KEYS = ("data", "images", "masks", "classes", "hardware_table", "name", "machine")
+_TEXT_KEYS = ("data", "images", "masks", "classes", "hardware_table", "environments_file", "name", "machine")
 
 
 def load(
@@ -42,13 +53,23 @@ def load(
         # A dotted key changes one dimension of the search space; a whole `space` replaces it.
         values = _merge(values, value, replace_space=not key.startswith("tune.space."))
     values["workdir"] = _absolute("workdir", workdir or values.get("workdir") or ".")
-    for key in ("data", "hardware_table"):
+    for key in ("data", "hardware_table", "environments_file"):
         if isinstance(values.get(key), str | Path) and not str(values[key]).startswith("kaggle:"):
             values[key] = str(_absolute(key, values[key]))
     try:
-        return Params.model_validate(values)
+        return restore_environments(Params.model_validate(values))
     except ValidationError as error:
         raise InputError(explain(error, f"Settings of profile '{path.stem}'")) from None
+
+
+def restore_environments(params: Params) -> Params:
+    """With those of `environments_file` beneath its own. Whoever only reads shared results lacks that file."""
+    if not params.environments_file or not os.access(params.environments_file, os.R_OK):
+        return params
+    kept = read_json(path := Path(params.environments_file))
+    check_format(path, kept, ENVIRONMENTS_FORMAT)
+    merged = _merge(kept, params.model_dump(include={"environments"}, exclude_unset=True))
+    return params.changed(environments=merged.get("environments"), environments_file=None)
 
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:

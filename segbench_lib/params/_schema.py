@@ -85,6 +85,7 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     sweep: Sweep = Sweep()
     tune: Tune = Tune()
     environments: dict[str, Environment] = {}
+    environments_file: str | None = None  # stays set only where that file cannot be read
     cluster: Cluster | None = None
 
     @model_validator(mode="after")

@@ -36,9 +36,8 @@ def watch_models(params: Params, notebook: str, models: list[str], classes: int,
     """Build each of the user's models once, in a device's environment, and note the files that it opens."""
     for model in dict.fromkeys(models):
         if ":" in model:
-            watched = Watched(
-                **ask(params, device, "model", params.changed(model=model).model_dump_json(), str(classes))
-            )
+            settings = params.changed(model=model).model_dump_json(exclude={"environments"})  # `ps` would show them
+            watched = Watched(**ask(params, device, "model", settings, str(classes)))
             with editing_notes(params.results_folder) as notes:
                 notes.watched.setdefault(notebook, {})[model] = watched
 

@@ -9,7 +9,7 @@ from segbench_lib._errors import InputError
 from segbench_lib._files import locked
 from segbench_lib._units import duration, plural
 from segbench_lib.data import check_exists
-from segbench_lib.params import Params, check_tuning, read_hardware
+from segbench_lib.params import Params, check_tuning, read_hardware, save_settings
 from segbench_lib.pipeline import _devices, _plan, _queue, _reruns, _retime, _slurm, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._forecast import Forecast, has_screenings, how_to_screen
@@ -103,7 +103,7 @@ def _own_folder(params: Params, stages: list[str]) -> Iterator[None]:
         _queue.refuse_if_queued(params)
         start_notes(params.results_folder)
         for stage in stages:
-            _plan.save_settings(params, stage)
+            save_settings(params, stage)
         yield
 
 

@@ -1,19 +1,15 @@
 """`segbench doctor`: which devices there are, and whether each works. The checks run in processes of their own."""
 
 import contextlib
-import getpass
 import json
 import os
-import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -25,7 +21,7 @@ from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import look_for
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._ranks import _free_port
-from segbench_lib.records import now
+from segbench_lib.records import Scrubber, now
 
 DOCTOR_FORMAT = 1
 DEVICE_S = 460.0  # for all checks of one device
@@ -54,7 +50,7 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
         devices.append(entry | {"passed": passed, "environment": examination.environment, "checks": checks})
     passed = all(device["passed"] is not False for device in devices)
     report = {"format": DOCTOR_FORMAT, "passed": passed, "full": full, "segbench": __version__, "finished_at": now()}
-    report["devices"] = [_without_private_details(device) for device in devices]
+    report["devices"] = _without_private_details(devices, Scrubber(params))
     if full:
         path = params.workdir / "report" / "doctor.json"
         write_json(path, report)
@@ -172,24 +168,9 @@ def _end(processes: "list[subprocess.Popen[str]]") -> None:
         process.wait()
 
 
-def _without_private_details(value: Any, key: str = "") -> Any:
-    """Messages may hold anything. A path keeps only its last part, and only if that is a source file's name."""
+def _without_private_details(value: Any, scrubber: Scrubber, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {name: _without_private_details(item, name) for name, item in value.items()}
+        return {name: _without_private_details(item, scrubber, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_without_private_details(item) for item in value]
-    if key not in ("detail", "problem") or not value:
-        return value
-    for folder in (project_folder(), Path.home()):  # these may hold spaces
-        value = value.replace(str(folder), "/folder") if len(folder.parts) > 1 else value
-    value = re.sub(r"(?<![\w.])~?/[^\s'\"]+", lambda path: _source_name(path[0]), value)
-    value = re.sub(r"\b\d{1,3}(\.\d{1,3}){3}\b|\b(GPU|MIG)-[0-9a-f-]{8,}", "<address>", value)
-    names = [socket.gethostname(), socket.gethostname().partition(".")[0]]
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        names.append(getpass.getuser())
-    return re.sub(rf"\b({'|'.join(map(re.escape, filter(None, names)))})\b", "<name>", value)
-
-
-def _source_name(path: str) -> str:
-    name = path.rpartition("/")[2]
-    return name if re.match(r"[\w.+-]+\.(py|cpp|cu|h|so)\b", name) else "<path>"
+        return [_without_private_details(item, scrubber) for item in value]
+    return scrubber.message(value) if key in ("detail", "problem") and value else value

@@ -24,6 +24,11 @@ def family_entry(table: dict[str, Any], device: str) -> Any:
 
 def python_command(params: Params, device: str | None) -> list[str]:
     """The start of a command that runs Python for `device`. With None, segbench's own Python."""
+    if params.environments_file:
+        raise InputError(
+            f"These settings keep their environments in {params.environments_file}, which cannot be read here.\n"
+            "Give `environments` again if the devices need any, with --set environments_file=none."
+        )
     environment: Environment | None = family_entry(params.environments, device) if device else None
     if environment is None:
         return [sys.executable]

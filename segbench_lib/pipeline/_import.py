@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import read_json, write_bytes, write_json
 from segbench_lib._units import plural
-from segbench_lib.params import HardwareTable, MachineName, Params, explain, parse_yaml
+from segbench_lib.params import HardwareTable, MachineName, Params, explain, parse_yaml, saved_settings, settings_file
 from segbench_lib.records import (
     KINDS,
     PRIVATE,
@@ -68,12 +68,12 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
     for path, count in added.items():
         print(f"Imported {plural(count, 'record')} from {path.name}" if count else f"Already imported {path.name}")
     for path, (settings, hardware) in rules.items():
-        if had_records or any(folder.glob("params_*.yaml")):
+        if had_records or saved_settings(folder):
             print(f"The prices and margins of {folder} apply, not those of {path.name}. A new --workdir takes its own.")
             continue
         write_bytes(prices := folder / "imported" / "hardware.yaml", hardware.encode())
         settings |= {"name": params.name, "hardware_table": str(prices)}
-        write_bytes(folder / "params_report.yaml", yaml.safe_dump(settings, allow_unicode=True).encode())
+        write_bytes(settings_file(folder, "report"), yaml.safe_dump(settings, allow_unicode=True).encode())
 
 
 def _give_way(folder: Path, brought: set[Path]) -> None:

@@ -1,17 +1,19 @@
 """Executing one notebook with papermill, in a kernel of its own."""
 
+import json
 import logging
 import math
 import os
+import re
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import project_folder, read_json, shipped, write_json
-from segbench_lib.records import NOTEBOOKS, SCREEN, Notebook
+from segbench_lib._files import project_folder, read_json, shipped, write_bytes, write_json
+from segbench_lib.records import NOTEBOOKS, PARTS_TYPE, SCREEN, Notebook, Scrubber, map_texts
 
 REPORT = "05_report.ipynb"
 
@@ -40,6 +42,57 @@ class OutOfTime(RunError):
     pass
 
 
+class _ExecutedCopy:
+    """Where papermill saves, after every cell. So even a killed run leaves nothing private in its notebook."""
+
+    ADDRESS = "segbench://executed.ipynb"
+
+    def __init__(self, path: Path, scrubber: Scrubber):
+        self._path = path
+        self._scrubber = scrubber
+
+    def pretty_path(self, _address: str) -> str:
+        return str(self._path)
+
+    def write(self, text: str, _address: str) -> None:
+        notebook = json.loads(text)
+        notebook["metadata"]["papermill"] |= {"input_path": None, "output_path": None}
+        notebook["metadata"] = map_texts(self._scrubber.text, notebook["metadata"])
+        for cell in notebook["cells"]:
+            if cell["cell_type"] == "code":  # prose is the author's own, and may name pictures for the report
+                cell["source"] = self._scrubber.text("".join(cell["source"]))
+                cell["outputs"] = list(map(self._scrubbed, cell["outputs"]))
+        write_bytes(self._path, json.dumps(notebook, indent=1).encode())
+
+    def _scrubbed(self, output: dict[str, Any]) -> dict[str, Any]:
+        if output["output_type"] == "error":
+            return output | {key: map_texts(self._scrubber.message, output[key]) for key in ("evalue", "traceback")}
+        if output["output_type"] == "stream":
+            scrub = self._scrubber.message if output["name"] == "stderr" else self._scrubber.text
+            return output | {"text": scrub("".join(output["text"]))}
+        if PARTS_TYPE not in (data := output["data"]):  # the report's parts come from scrubbed records
+            for kind in data:
+                if kind in ("text/html", "text/markdown"):  # where a mark such as <path> would be taken for a tag
+                    data[kind] = re.sub("<(path|secret)>", r"&lt;\1&gt;", self._scrubber.text("".join(data[kind])))
+                elif kind.startswith("text/"):
+                    data[kind] = self._scrubber.text("".join(data[kind]))
+                elif kind.endswith("json"):
+                    data[kind] = map_texts(self._scrubber.text, data[kind])
+        return output
+
+
+class _Echo:
+    """A kernel's output, on its way to the terminal or a job's log."""
+
+    def __init__(self, stream: TextIO, scrubber: Scrubber):
+        self._stream = stream
+        self._scrubber = scrubber
+        self.flush = stream.flush
+
+    def write(self, text: str) -> None:
+        self._stream.write(self._scrubber.without_secrets(text))
+
+
 def execute(
     name: str,
     output: Path,
@@ -58,6 +111,7 @@ def execute(
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpec
     from nbclient.exceptions import CellTimeoutError, DeadKernelError
+    from papermill.iorw import papermill_io
 
     # A log would get a line for each refresh of a progress bar.
     is_watched = sys.stdout.isatty() and sys.stderr.isatty() and not quiet
@@ -65,7 +119,9 @@ def execute(
     variables["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
     for logger in ("papermill", "traitlets"):
         logging.getLogger(logger).setLevel(logging.CRITICAL)
-    output.parent.mkdir(parents=True, exist_ok=True)
+    results = Path(parameters.get("workdir", "."), "executed", parameters.get("results", ""))
+    scrubber = Scrubber.of_results(results)
+    papermill_io.register(_ExecutedCopy.ADDRESS, _ExecutedCopy(output, scrubber))
     # Socket files, because kernels race for TCP ports; in a short path, because their names are limited.
     with tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None) as sockets:
 
@@ -92,7 +148,8 @@ def execute(
             parameters = {"retime": 0} | parameters
         try:
             papermill.execute_notebook(
-                *(str(path).replace("{", "{{").replace("}", "}}") for path in (source, output)),
+                str(source).replace("{", "{{").replace("}", "}}"),
+                _ExecutedCopy.ADDRESS,
                 parameters,
                 kernel_name="python3",
                 kernel_manager_class=Manager,
@@ -103,15 +160,16 @@ def execute(
                 request_save_on_cell_execute=not quiet,
                 progress_bar=False,
                 coalesce_streams=True,
-                stdout_file=None if quiet else sys.stdout,
-                stderr_file=None if quiet else sys.stderr,
+                stdout_file=None if quiet else _Echo(sys.stdout, scrubber),
+                stderr_file=None if quiet else _Echo(sys.stderr, scrubber),
             )
         except papermill.PapermillExecutionError as error:
+            said = scrubber.without_secrets(error.evalue)
             if error.ename == "InputError":
-                raise InputError(error.evalue) from None
+                raise InputError(said) from None
             if error.ename == "KeyboardInterrupt":
                 raise KeyboardInterrupt from None
-            raise RunError(error.evalue if error.ename == "RunError" else f"{error.ename}: {error.evalue}") from None
+            raise RunError(said if error.ename == "RunError" else f"{error.ename}: {said}") from None
         except CellTimeoutError:
             raise OutOfTime("The time is spent.") from None
         except DeadKernelError:

@@ -1,11 +1,7 @@
 """The runs that a profile asks for."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-import yaml
-
-from segbench_lib._files import write_bytes
 from segbench_lib._units import plural
 from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import Findings
@@ -58,10 +54,3 @@ def describe(params: Params, devices: Findings, is_screening: bool = False) -> s
         f"  model    {models}; {plural(params.epochs, 'epoch')} at batch {params.batch_size}",
     ]
     return "\n".join(lines)
-
-
-def save_settings(params: Params, command: str) -> Path:
-    """The settings in full, as the profile that this command's notebooks load."""
-    path = params.results_folder / f"params_{command}.yaml"
-    write_bytes(path, yaml.safe_dump(params.model_dump(mode="json"), allow_unicode=True, sort_keys=False).encode())
-    return path

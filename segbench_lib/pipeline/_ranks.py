@@ -20,6 +20,7 @@ from segbench_lib.params import Params
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import execute
 from segbench_lib.pipeline._plan import Planned
+from segbench_lib.records import Scrubber
 
 
 @dataclass
@@ -51,6 +52,7 @@ def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, A
             finally:
                 process.terminate()
                 process.wait()
+                log.write_text(Scrubber(params).message(log.read_text(errors="replace")))
         # The first rank to fail has the cause; the others only lost their peer.
         for path in sorted(Path(folder).glob("error_*.json"), key=lambda path: path.stat().st_mtime_ns):
             refused, message = json.loads(path.read_text())

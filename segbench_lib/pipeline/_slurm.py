@@ -17,7 +17,7 @@ from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import project_folder, write_json
 from segbench_lib._units import plural
 from segbench_lib.data import registered
-from segbench_lib.params import Job, Params
+from segbench_lib.params import Job, Params, restore_environments, withhold_environments
 from segbench_lib.pipeline import _plan, _reruns, _retime, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import family_entry
@@ -43,11 +43,12 @@ class _Task:
 
     folder: Path
     work: Callable[..., object]
+    params: Params  # without environments, since the task is written to a file
     arguments: tuple[Any, ...]
 
     def __call__(self) -> None:
         os.chdir(self.folder)
-        if self.work(*self.arguments) is False:
+        if self.work(restore_environments(self.params), *self.arguments) is False:
             raise RunError("The stage failed; its message is above.")
 
     def checkpoint(self) -> Any:
@@ -78,6 +79,9 @@ def submit(params: Params, stages: list[str], devices: Findings, redo: bool) -> 
     for run in to_do:
         _resources(params, run.device, run.cards)
     jobs: dict[str, str] = {}
+    withheld = withhold_environments(params, "jobs")
+    (folder / "slurm").mkdir(exist_ok=True)
+    (folder / "slurm").chmod(0o700)  # a job's log holds whatever set-up lines and libraries print
 
     def queue(
         name: str,
@@ -89,7 +93,7 @@ def submit(params: Params, stages: list[str], devices: Findings, redo: bool) -> 
     ) -> None:
         if most_jobs and len(jobs) >= most_jobs:  # so many chains, each of which runs one job at a time
             after = ",".join(filter(None, [after, f"afterany:{list(jobs.values())[-most_jobs]}"]))
-        task = _Task(project_folder(), work, (params, *arguments))
+        task = _Task(project_folder(), work, withheld, arguments)
         jobs[name] = _submit(params, name, task, _resources(params, device, cards), after)
         write_json(folder / JOBS_FILE, {"format": 1, "jobs": jobs})
 

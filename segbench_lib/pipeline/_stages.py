@@ -8,18 +8,18 @@ from typing import Any
 
 from segbench_lib._errors import InputError, RunError
 from segbench_lib.data import POINTER, Dataset, registered
-from segbench_lib.params import Params
+from segbench_lib.params import Params, settings_file
 from segbench_lib.pipeline import _ranks, _reruns
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import KernelDied, execute
 from segbench_lib.pipeline._plan import Planned
-from segbench_lib.records import NEEDS_NEW_PROCESS, Failure, device_slug, run_key, sweep_key, write_record
+from segbench_lib.records import NEEDS_NEW_PROCESS, Failure, Scrubber, device_slug, run_key, sweep_key, write_record
 
 _MOST_SWEEP_RESTARTS = 10
 
 
 def notebook_parameters(params: Params, command: str, **more: Any) -> dict[str, Any]:
-    profile = params.results_folder / f"params_{command}.yaml"
+    profile = settings_file(params.results_folder, command)
     return {"profile": str(profile), "overrides": {}, "results": params.name, "workdir": str(params.workdir), **more}
 
 
@@ -100,9 +100,9 @@ def sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False
 
 
 def record_failure(params: Params, name: str, key: str, reason: str, notebook: Path) -> None:
-    print(f"{name} failed. {reason}\n  See {notebook}", file=sys.stderr, flush=True)
-    for private, public in ((params.workdir, "."), (Path.home(), "~")):  # the report is shared
-        reason = reason.replace(str(private), public) if len(private.parts) > 1 else reason
+    scrubber = Scrubber(params)
+    print(f"{name} failed. {scrubber.without_secrets(reason)}\n  See {notebook}", file=sys.stderr, flush=True)
+    reason = scrubber.message(reason)
     failure = Failure(name=name, key=key, reason=reason[:600], notebook=str(notebook.relative_to(params.workdir)))
     write_record(params.results_folder / f"failed_{name}.json", failure)
 

@@ -44,6 +44,7 @@ from segbench_lib.records._keys import (
     tuning_key,
 )
 from segbench_lib.records._own_model import Watched, imported_packages, model_files, shown, watch
+from segbench_lib.records._privacy import Scrubber, map_texts
 from segbench_lib.records._published import PublishedRun
 from segbench_lib.records._result import (
     TIMER_SLACK,

@@ -15,8 +15,9 @@ import yaml
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import MAX_TEXT_BYTES, check_format
-from segbench_lib.params import HardwareTable, MeasuringSettings, Params, TrainingSettings, load
+from segbench_lib.params import HardwareTable, MeasuringSettings, Params, TrainingSettings, load, saved_settings
 from segbench_lib.records._contents import Contents
+from segbench_lib.records._privacy import map_texts
 from segbench_lib.records._result import Result
 
 BUNDLE_FORMAT = 1
@@ -25,7 +26,7 @@ PARTS_TYPE = "application/vnd.segbench.parts+json"
 MAX_BYTES = 512 * 2**20  # of a report, and of its evidence unpacked
 RULES = ("target_miou", "speed_margin", "quality_margin")
 # These name a person's folders, hosts or secrets, and none of them changes what is measured.
-PRIVATE = {"workdir", "environments", "cluster", "hardware_table", "machine", "name"}
+PRIVATE = {"workdir", "environments", "environments_file", "cluster", "hardware_table", "machine", "name"}
 _LINK = re.compile(rb"""href=["']data:application/zip;base64,([A-Za-z0-9+/=]+)""")
 
 
@@ -43,12 +44,9 @@ class Bundle(NamedTuple):
 
 def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSettings:
     """The settings that made a folder's runs, with the rules that judged them and without private details."""
-    saved = [
-        path for stage in ("report", "screen", "tune", "sweep") if (path := folder / f"params_{stage}.yaml").exists()
-    ]
     results, values = contents.of(Result), {}
     with contextlib.suppress(InputError, IndexError):
-        values = load(saved[0]).model_dump(mode="json", exclude=PRIVATE)
+        values = load(saved_settings(folder)[0]).model_dump(mode="json", exclude=PRIVATE)
     is_whole = bool(values)
     if results and not is_whole:
         first = results[0]
@@ -57,7 +55,7 @@ def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSe
         values |= {"crop_height": first.data.crop_height, "crop_width": first.data.crop_width}
         values |= {f"{key}s": sorted({getattr(one.run, key) for one in results}) for key in ("seed", "recipe")}
     own_data = next((one.data.name for one in results if one.data.origin == "files"), None)
-    values = _without_folders(values | {key: getattr(rules, key) for key in RULES})
+    values = map_texts(_last_part, values | {key: getattr(rules, key) for key in RULES})
     return SharedSettings(yaml.safe_dump(values, allow_unicode=True, sort_keys=False), is_whole, own_data)
 
 
@@ -105,7 +103,5 @@ def unpack_bundle(report: Path) -> Bundle:
         raise InputError(f"{report} is damaged, or no segbench report: its records cannot be read ({error}).") from None
 
 
-def _without_folders(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_folders(inner) for key, inner in value.items()}
-    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~")) else value
+def _last_part(text: str) -> str:
+    return Path(text).name if text.startswith(("/", "~", "../")) else text

@@ -7,6 +7,7 @@ from typing import Any
 from segbench_lib._errors import InputError
 from segbench_lib._files import check_format, digest, read_json
 from segbench_lib.records._folder import record_files, validate_record
+from segbench_lib.records._privacy import Scrubber
 from segbench_lib.records._published import PublishedRun, as_published, is_published
 from segbench_lib.records._result import Failure, Launch, Measured, Result, Stored
 from segbench_lib.records._sweep import SweepRecord
@@ -46,7 +47,7 @@ def record_identity(record: Stored) -> str:
     """Equal for two copies of one measurement, whatever its machine or its classes were called later."""
     later: Any = {"format": True, "environment": {"machine"}, "environments": True}
     if isinstance(record, Measured):
-        later |= {"data": {"classes", "name"}, "run": {"key"}, "weights": True}
+        later |= {"data": {"classes", "name", "notes"}, "run": {"key"}, "weights": True, "notes": True}
     return digest(record.model_dump_json(exclude=later))
 
 
@@ -56,18 +57,32 @@ def is_baseline(path: str) -> bool:
 
 
 def read_folder(folder: Path) -> Contents:
-    """A copy of a record counts once. One bad file must not cost the report, so it is only named."""
+    """A copy of a record counts once. One bad file must not cost the report, so it is only named.
+
+    Whichever release wrote them, their texts are made fit to share.
+    """
+    scrubber = Scrubber.of_results(folder)
     contents, seen = Contents(), dict[str, str]()
     for path in record_files(folder):
         try:
             record = parse_record(path, read_json(path))
         except InputError as error:
-            contents.unreadable.append(str(error).replace(str(path), path.name))
+            contents.unreadable.append(scrubber.text(str(error).replace(str(path), path.name)))
             continue
+        _scrub(record, scrubber)
         name = seen.setdefault(record_identity(record), path.relative_to(folder).as_posix())
         if name not in contents.records or machine_of(record) and not machine_of(contents.records[name]):
             contents.records[name] = record
     return contents
+
+
+def _scrub(record: Stored, scrubber: Scrubber) -> None:
+    if isinstance(record, Failure):
+        record.reason = scrubber.message(record.reason)
+        record.notebook = scrubber.text(record.notebook)
+    elif isinstance(record, Measured):
+        record.notes = list(map(scrubber.text, record.notes))
+        record.data.notes = list(map(scrubber.text, record.data.notes))
 
 
 def machine_of(record: Stored) -> str | None:

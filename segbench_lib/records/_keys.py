@@ -13,6 +13,7 @@ from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.records import _first_release
 from segbench_lib.records._key_notes import KeyNotes, read_notes
 from segbench_lib.records._own_model import file_digest, model_files, shown, with_loss
+from segbench_lib.records._privacy import map_texts
 from segbench_lib.records._steps import NOTEBOOKS, SWEEP, TRAIN, TUNE, Notebook
 
 # Raise one when a release changes what that notebook measures, and say how in docs/reruns.md. Nothing else in the
@@ -142,16 +143,13 @@ def _keyed(settings: BaseModel, names: Iterable[str]) -> dict[str, Any]:
     values = settings.model_dump(mode="json", include=set(names))
     changed = settings.model_dump(exclude_defaults=True)
     keyed = {name: value for name, value in values.items() if name in _first_release.KEYED_SETTINGS}
-    return keyed | {name: _by_content(value) for name, value in values.items() if name in changed.keys() - keyed.keys()}
+    later = {name: value for name, value in values.items() if name in changed.keys() - keyed.keys()}
+    return keyed | map_texts(_by_content, later)
 
 
-def _by_content(value: Any) -> Any:
+def _by_content(value: str) -> str:
     """A value that names a file, such as first weights, stands for what the file holds."""
-    if isinstance(value, dict):
-        return {name: _by_content(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_by_content(item) for item in value]
-    if isinstance(value, str) and os.path.isfile(path := project_folder() / os.path.expanduser(value)):  # noqa: PTH111, PTH113
+    if os.path.isfile(path := project_folder() / os.path.expanduser(value)):  # noqa: PTH111, PTH113
         return f"a file with digest {file_digest(path)}"
     return value
 

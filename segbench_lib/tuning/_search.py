@@ -10,7 +10,7 @@ import yaml
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, locked, read_json, write_bytes, write_json
 from segbench_lib._units import number
-from segbench_lib.params import Params, check_tuning
+from segbench_lib.params import Params, check_tuning, withhold_environments
 from segbench_lib.records import (
     STRATEGIES,
     TARGET_RULE,
@@ -204,6 +204,7 @@ class Search:
             target_miou=record.target_miou,
             cards=cards,
         )
+        tuned = withhold_environments(tuned, "profile")
         text = yaml.safe_dump(tuned.model_dump(mode="json", exclude={"workdir"}), allow_unicode=True, sort_keys=False)
         return (f"# {note}\n{text}" if note else text).encode()
 

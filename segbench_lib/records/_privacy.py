@@ -1,0 +1,112 @@
+"""Taking secrets, folders and names out of what people share: records, reports and executed notebooks."""
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from segbench_lib._errors import InputError
+from segbench_lib._files import PACKAGE, project_folder
+from segbench_lib.params import Params, load, saved_settings
+
+_SECRET_NAME = re.compile(r"(token|secret|pass(word|wd|phrase)?|key|credentials?|auth)(?![a-z])", re.IGNORECASE)
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_LOGIN = re.compile(r"(?<=://)[^\s/@]+(?=@)|(?<=[?&])(?i:[\w-]*(?:token|key|signature|credential))=[^\s&'\"]+")
+_ADDRESS = re.compile(r"\b\d{1,3}(\.\d{1,3}){3}\b|\b(GPU|MIG)-[0-9a-f-]{8,}")
+_PART = r"""[^\s'"<>/]"""
+_ROOT = r"(?:~[\w.-]*|\.\.|/[\w.@+$-]+)/"
+_PATH = re.compile(
+    rf"""(?P<kept> ;base64,[\w+/=\n]+ | https?://[^\s'"<>]* )
+    | (?<=['"]) {_ROOT} [^'"\n<>]* (?=['"])        # quotes say where a name with spaces ends
+    | (?: (?<![\w.<)\]}}/]) | (?<=-[IL]) | (?<=//) ) {_ROOT}
+      (?: {_PART} | / | [ ](?={_PART}+/) )*        # without them, a space is crossed where a slash follows
+      (?<![.,:;)\]])""",
+    re.VERBOSE,
+)
+
+
+class Scrubber:
+    """It knows the secrets and folders of these settings, and those of this process."""
+
+    def __init__(self, *settings: Params, workdir: Path | None = None):
+        secrets = {value for name, value in os.environ.items() if _is_named_as_secret(name, value)}
+        secrets |= {value for one in settings for name, value in _values(one) if _may_be_secret(name, value)}
+        self._secrets = sorted(secrets, key=len, reverse=True)
+        self._workdirs = _longest_first(workdir, *(one.workdir for one in settings))
+        given = (one.data for one in settings)
+        self._folders = _longest_first(*self._workdirs, *given, project_folder(), PACKAGE, os.environ.get("HOME"))
+
+    @classmethod
+    def of_results(cls, folder: Path) -> "Scrubber":
+        """For a results folder, by the settings that commands have saved in it."""
+        settings = []
+        for path in saved_settings(folder):
+            with contextlib.suppress(InputError):
+                settings.append(load(path))
+        return cls(*settings, workdir=folder.parent.parent)
+
+    def without_secrets(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "<secret>")
+        return _LOGIN.sub("<secret>", text)
+
+    def text(self, text: str) -> str:
+        """Also without folders. What segbench keeps in the work folder is named from there."""
+        text = self.without_secrets(_COLOURS.sub("", text))
+        for workdir in self._workdirs:
+            text = re.sub(rf"""(?<![\w/.]){re.escape(workdir)}(?=/(executed|data|report)\b|['"]|$)""", ".", text)
+        for folder in self._folders:  # these may hold spaces
+            text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w-])", "/a/folder", text)
+        return _PATH.sub(lambda found: found["kept"] or _source_name(found[0]), text)
+
+    def message(self, text: str) -> str:
+        """Also without the user, the host and addresses. Only for errors: elsewhere such words mean other things."""
+        names = [socket.gethostname(), socket.gethostname().partition(".")[0]]
+        with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+            names.append(getpass.getuser())
+        text = _ADDRESS.sub("<address>", self.text(text))
+        return re.sub(rf"(?<![\w<])({'|'.join(map(re.escape, filter(None, names)))})\b", "<name>", text)
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    """JSON values with each text changed, at any depth."""
+    if isinstance(value, dict):
+        return {name: map_texts(change, item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _values(params: Params) -> Iterator[tuple[str, str]]:
+    """Each variable, and each word of a set-up line under the word before it."""
+    for environment in params.environments.values():
+        for name, value in environment.variables.items():
+            yield name, Template(value).safe_substitute(os.environ)
+        for line in environment.setup:
+            words = ["".join(parts) for parts in re.findall(r""""([^"]*)"|'([^']*)'|([^\s='";]+)""", line)]
+            yield from zip(["", *words], words, strict=False)
+
+
+def _is_named_as_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and len(value) >= 6 and not value.startswith(("/", "~"))
+
+
+def _may_be_secret(name: str, value: str) -> bool:
+    """Hiding a value such as `1` or `inductor` would garble every text that holds it."""
+    is_unusual = len(value) >= 16 or len(value) >= 8 and re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
+    return _is_named_as_secret(name, value) or bool(is_unusual) and not value.startswith(("/", "~"))
+
+
+def _longest_first(*folders: str | Path | None) -> list[str]:
+    return sorted({str(path) for path in folders if str(path).startswith("/") and str(path) != "/"}, key=len)[::-1]
+
+
+def _source_name(path: str) -> str:
+    """A source file's name makes a traceback readable. Any other may be private."""
+    name = path.rpartition("/")[2]
+    return name if re.match(r"[\w.+-]+\.(py|cpp|cu|h|so)\b", name) else "<path>"

@@ -1,0 +1,150 @@
+"""Planted secrets are searched for in everything that a command writes."""
+
+import base64
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from helpers import FORMATS, ROOT, read, segbench, write_pairs
+
+from segbench_lib import InputError, params
+from segbench_lib.pipeline import _slurm
+from segbench_lib.pipeline._environments import python_command
+from segbench_lib.records import Failure, Scrubber, read_folder
+
+TOKENS = ["hunter2", "c0rrect-horse", "battery-staple", "from-the-shell"]
+ENVIRONMENT = {
+    "python": sys.executable,
+    "variables": {"HF_TOKEN": TOKENS[0], "LICENCE": TOKENS[1], "PASSED_ON": "$OUTER_KEY", "BACKEND": "inductor"},
+    "setup": [f"export API_KEY='{TOKENS[2]}'"],
+}
+MODEL = """
+import os, sys, torch
+
+def _told():
+    return " ".join([*map(os.environ.get, ["HF_TOKEN", "LICENCE", "API_KEY", "PASSED_ON"]), os.getcwd(), __file__])
+
+def chatty(classes):
+    print("chatty:", _told())
+    print(_told(), file=sys.stderr)
+    open("seen.txt", "w").write(_told())
+    return torch.nn.Conv2d(3, classes, 1)
+
+class Failing(torch.nn.Conv2d):
+    def forward(self, images):
+        raise OSError(f"no room in '/scratch/Mallory Q/cache' for {_told()}")
+
+def failing(classes):
+    return Failing(3, classes, 1)
+"""
+
+
+def texts(path):
+    """All that a file says, whatever it is packed in."""
+    if path.suffix == ".pdf":
+        return subprocess.check_output(["pdftotext", path, "-"], text=True) if shutil.which("pdftotext") else ""
+    text = path.read_bytes().decode("latin-1")
+    for kind, packed in re.findall(r"data:(application/zip|text/csv|image/svg)[^,]*base64,([\w+/=]+)", text):
+        content = base64.b64decode(packed)
+        if kind == "application/zip":
+            bundle = zipfile.ZipFile(io.BytesIO(content))
+            content = b"".join(map(bundle.read, bundle.namelist()))
+        text += content.decode("latin-1")
+    return text
+
+
+def holders(folder, secrets):
+    found = {path: texts(path) for path in folder.rglob("*") if path.is_file() and not path.parent.match(".private")}
+    return {(path.name, secret) for path, text in found.items() for secret in secrets if secret in text}
+
+
+def test_a_command_hands_its_tokens_to_the_kernels_and_to_nobody_else(tmp_path):
+    project, work = tmp_path / "Mallory's project", tmp_path / "Mallory Q" / "work"
+    data = write_pairs(tmp_path / "Mallory frames" / "streets")
+    project.mkdir()
+    (project / "nets.py").write_text(MODEL)
+    (project / "classes.csv").write_text("id,name\n0,road\n1,car\n2,sky\n")
+    profile = {"extends": "smoke", "environments": {"cpu": ENVIRONMENT}, "recipes": "reference", "epochs": 1}
+    profile |= {"model": "nets:chatty", "compare_models": "nets:failing", "workers": 0, "devices": "cpu"}
+    (project / "mine.yaml").write_text(json.dumps(profile | {"classes": str(project / "classes.csv")}))
+    where = ["--profile", "mine.yaml", "--workdir", work, "--data", data]
+    done = segbench("report", *where, expect=1, cwd=project, OUTER_KEY=TOKENS[3], PYTHONPATH=str(ROOT))
+    assert (project / "seen.txt").read_text().split()[:4] == TOKENS
+    assert "chatty: <secret>" in done.stdout and not [token for token in TOKENS if token in done.stdout + done.stderr]
+    assert not holders(work, TOKENS)
+    assert [path.stat().st_mode & 0o077 for path in work.glob("executed/.private/*")] == [0]
+    # These say where the data lies, so that the next command finds it.
+    needed = {"params_report.yaml", "dataset.json", "keys.json", "nets-chatty_cpu_reference_seed1.log"}
+    for part in ("report", "executed/mine"):
+        assert {name for name, _ in holders(work / part, ["Mallory", str(ROOT), sys.prefix])} <= needed
+    assert "no room in" in texts(work / "report" / "report.html")
+    assert "nets.py" in texts(next(work.glob("executed/mine/02_train_*failing*.ipynb")))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    settings = params.load("smoke", {"environments": {"cpu": ENVIRONMENT}, "devices": "cpu", "cluster": {}}, tmp_path)
+    params.save_settings(settings, "report")
+    return settings
+
+
+def test_saved_settings_give_the_environments_back_to_their_owner_alone(saved, tmp_path):
+    path = saved.results_folder / "params_report.yaml"
+    assert params.load(path) == saved
+    variables = params.load(path, {"environments.cpu.variables.MORE": "1"}).environments["cpu"].variables
+    assert variables == ENVIRONMENT["variables"] | {"MORE": "1"}
+    shutil.rmtree(tmp_path / "executed" / ".private")
+    with pytest.raises(InputError, match="environments_file=none"):
+        python_command(params.load(path), "cpu")  # the settings still open, but nothing runs in the wrong Python
+    assert python_command(params.load(path, {"environments_file": None}), "cpu") == [sys.executable]
+
+
+def test_a_jobs_files_hold_no_token_and_a_requeued_job_still_has_them(saved, tmp_path, monkeypatch):
+    for name in ("sbatch", "srun"):
+        (tmp_path / name).write_text("#!/bin/sh\necho job $$\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    _slurm.submit(saved, ["report"], {"cpu": {"torch": "2", "is_elsewhere": True}}, False)
+    assert not holders(tmp_path, TOKENS)
+    task = pickle.loads(next(saved.results_folder.glob("slurm/*_submitted.pkl")).read_bytes()).function
+    requeued = pickle.dumps(task.checkpoint())
+    assert TOKENS[0].encode() not in requeued
+    given, task = [], pickle.loads(requeued).function
+    task.work = lambda settings, *_: given.append(settings)
+    task()
+    assert given == [saved]
+
+
+def test_a_failure_that_the_first_release_recorded_is_scrubbed_when_read(tmp_path):
+    (tmp_path / "params_report.yaml").write_text(json.dumps({"environments": {"cpu": ENVIRONMENT}}))
+    reason = f"OSError: {TOKENS[1]} may not open /scratch/mallory/tmp/x.bin"
+    (tmp_path / "failed_run.json").write_text(json.dumps(read(FORMATS / "failed_run.json") | {"reason": reason}))
+    assert read_folder(tmp_path).of(Failure)[0].reason == "OSError: <secret> may not open <path>"
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ("cannot open /scratch/mallory/x.bin.", "cannot open <path>."),
+        ("in '/scratch/Mallory Q' or /u/Mallory Q/a", "in '<path>' or <path>"),
+        ("File \x1b[32m~/mallory/net.py:12\x1b[39m, in f", "File net.py:12, in f"),
+        ("g++ -I/u/mallory/include and ../mallory/a", "g++ -I<path> and <path>"),
+        ("file:///u/mallory", "file://<path>"),
+        ("<td>/u/mallory</td>", "<td><path></td>"),
+        ("saved /my work/executed/a.json in '/my work'", "saved ./executed/a.json in '.'"),
+        ("/my work/mallory/a", "<path>"),
+        ("https://me:pw@host/a/b?token=abc&x=1", "https://<secret>@host/a/b?<secret>&x=1"),
+        ("12 it/s, 70/15/15, [1/3], a / b, inductor, kaggle:a/b, <b>x</b><br/>", None),
+        ('<img src="data:image/jpeg;base64,/9j/4A+/AA/Q">', None),
+    ],
+)
+def test_only_what_is_private_goes(text, scrubbed):
+    settings = params.load("smoke", {"environments": {"cpu": ENVIRONMENT}}, "/my work")
+    assert Scrubber(settings).text(text) == (scrubbed or text)
