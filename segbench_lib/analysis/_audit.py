@@ -45,6 +45,7 @@ def published(evidence: Evidence, *own: Html) -> Html:
     full = render("published.html", own, in_full=True, **values, **tools)
     if evidence.name == "study" or evidence._contents.of(PublishedRun):
         return full
+    # The audit's tables are saved either way, for those who read them as files.
     return Html(render("published.html", own, in_full=False, **values, **tools).markup, files=full.files)
 
 

@@ -12,6 +12,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -57,7 +58,7 @@ def styled() -> Iterator[None]:
 def panel(height_in: float = 2.3, **labels: Any) -> Axes:
     """Empty axes in the report's style, to draw on and then give to `figure`."""
     with styled():
-        return Figure((WIDTH_IN, height_in), layout="constrained").add_subplot(**labels)
+        return Figure((WIDTH_IN, height_in), layout=TightLayoutEngine(pad=0.5)).add_subplot(**labels)
 
 
 def figure(panels: Any, name: str, caption: str = "") -> Html:

@@ -261,6 +261,7 @@ def _environment(autoescape: bool) -> jinja2.Environment:
         autoescape=autoescape,
         undefined=jinja2.StrictUndefined,
         finalize=printable,
+        optimized=False,  # each is compiled to be run about once
         extensions=["jinja2.ext.do"],
     )
     environment.filters.update(number=number, duration=duration, plural=plural, listing=listing, some=some, fmt=format)

@@ -61,13 +61,14 @@ def seed_dots(evidence: "Evidence", runs: pd.DataFrame, columns: Sequence[str]) 
     entrants, styles, panels = runs.entrant.unique().tolist()[:MOST_ROWS], line_looks(evidence), []
     for column in (column for column in columns if np.isfinite(runs[column]).any()):
         panels.append(axis := _rows(entrants, title_of(column)))
+        values = runs[column].to_numpy()
+        is_flagged = np.array([bool(evidence._taints.of(record, column)) for record in runs.record])
         for at, entrant in enumerate(entrants):
-            own = runs[runs.entrant == entrant]
-            values = own[column].to_numpy()
-            is_flagged = np.array([bool(evidence._taints.of(record, column)) for record in own.record])
-            for chosen, marker in ((~is_flagged, "o"), (is_flagged, "x")):
-                axis.plot(values[chosen], [at] * chosen.sum(), marker, color=styles[entrant]["color"], alpha=0.7)
-            if misses := np.isinf(values).sum():
+            is_own = runs.entrant.to_numpy() == entrant
+            for chosen, marker in ((is_own & ~is_flagged, "o"), (is_own & is_flagged, "x")):
+                if chosen.any():
+                    axis.plot(values[chosen], [at] * chosen.sum(), marker, color=styles[entrant]["color"], alpha=0.7)
+            if misses := np.isinf(values[is_own]).sum():
                 axis.text(1, at, f"{misses} missed", transform=axis.get_yaxis_transform(), ha="right", va="center")
         axis.set_xlim(0, 1.3 * runs[column][np.isfinite(runs[column])].max() or 1)
     return panels
@@ -76,8 +77,8 @@ def seed_dots(evidence: "Evidence", runs: pd.DataFrame, columns: Sequence[str]) 
 def curves(epochs: pd.DataFrame, styles: Looks) -> list[Any]:
     columns = [f"{split}_{score}" for split in ("train", "val") for score in _canvas.CURVES]
     values = {}
-    for entrant, rows in epochs.groupby("entrant", sort=False):
-        by_run = rows.pivot_table(columns, "record", "epoch").dropna(axis=1)
+    for entrant, rows in epochs.dropna(subset="val_mean_iou").groupby("entrant", sort=False):
+        by_run = rows.pivot(index="record", columns="epoch", values=columns).dropna(axis=1)
         values[entrant] = {column: by_run[column].to_numpy() for column in columns}
     return _canvas.curves(values, styles)
 
@@ -172,8 +173,8 @@ def _dots(styles: Looks, entrants: Iterable[str]) -> Looks:
 
 def _rows(names: Sequence[str], title: str) -> Axes:
     """A row for each name, which stands above it: beside it, a long one would leave no room on a phone."""
-    axis = panel(0.5 + 0.33 * len(names), yticks=[], ylim=(len(names) - 0.65, -0.75))
     height_in = 0.5 + 0.33 * len(names)
+    axis = panel(height_in, yticks=[], ylim=(len(names) - 0.65, -0.75))
     axis.figure.set_layout_engine(None)  # type: ignore[union-attr]
     axis.set_position((0.03, 0.25 / height_in, 0.93, 1 - 0.5 / height_in))
     axis.set_title(title, loc="left", y=1, weight="bold", size=SMALL_PT)
