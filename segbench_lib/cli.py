@@ -41,8 +41,6 @@ _RUNNING = ("report", "sweep", "tune", "all")
 def main(argv: list[str] | None = None) -> int:
     """Run a command. Returns 0 on success, 1 when a stage failed and 2 for refused input."""
     arguments = _parser().parse_args(argv)
-    # jsonschema would spend seconds compiling this optional grammar of addresses, which no notebook's schema uses.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     with contextlib.suppress(ValueError):  # not the main thread
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinding ends the kernel
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -107,6 +107,8 @@ def execute(
     def left_s(_cell: object = None) -> float | None:
         return None if most_s is None else max(0.01, start + most_s - time.monotonic())
 
+    # jsonschema would spend seconds compiling this optional grammar of addresses, which no notebook's schema uses.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     import papermill
     from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpec

@@ -80,7 +80,7 @@ def submit(params: Params, stages: list[str], devices: Findings, redo: bool) -> 
         _resources(params, run.device, run.cards)
     jobs: dict[str, str] = {}
     withheld = withhold_environments(params, "jobs")
-    (folder / "slurm").mkdir(exist_ok=True)
+    (folder / "slurm").mkdir(parents=True, exist_ok=True)
     (folder / "slurm").chmod(0o700)  # a job's log holds whatever set-up lines and libraries print
 
     def queue(
