@@ -16,7 +16,7 @@ from PIL import Image
 
 from segbench_lib import data, params
 from segbench_lib._host import core_count
-from segbench_lib.data._formats import Layout
+from segbench_lib.data._layout import Layout
 
 LABELS = ("masks", "jpeg", "coco", "labelme", "yolo")
 

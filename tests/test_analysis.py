@@ -14,7 +14,7 @@ from segbench_lib import InputError, analysis, params
 from segbench_lib.analysis._audit import audit
 from segbench_lib.analysis._checks import FIGURES
 from segbench_lib.analysis._study import CLASSES
-from segbench_lib.data._formats import BY_POSITION
+from segbench_lib.data._layout import BY_POSITION
 from segbench_lib.data._palettes import TAG_SETS
 from segbench_lib.pipeline._import import import_files
 

@@ -193,7 +193,7 @@ def test_bad_files_are_refused_by_name(root, spoil, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_colour_tables_however_they_were_saved(tmp_path, text, encoding):
     (tmp_path / "t.csv").write_bytes(text.encode(encoding))
-    assert read_table(tmp_path / "t.csv") == [Tag("Road", None, ROAD), Tag("Café wall", None, (1, 2, 3))]
+    assert read_table(tmp_path / "t.csv").tags == [Tag("Road", None, ROAD), Tag("Café wall", None, (1, 2, 3))]
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_colour_tables_however_they_were_saved(tmp_path, text, encoding):
 )
 def test_name_tables(tmp_path, text):
     (tmp_path / "t.txt").write_text(text)
-    assert read_table(tmp_path / "t.txt") == [Tag("sky", 0, None), Tag("car 2", 1, None)]
+    assert read_table(tmp_path / "t.txt").tags == [Tag("sky", 0, None), Tag("car 2", 1, None)]
 
 
 @pytest.mark.parametrize(
@@ -228,10 +228,8 @@ def test_doubtful_tables_are_refused(tmp_path, text, message):
 
 
 def test_a_name_may_span_lines_and_loses_its_control_characters(tmp_path):
-    from segbench_lib.data._tables import read_table
-
     (tmp_path / "t.csv").write_text('name,r,g,b\n"road\nline",1,2,3\n\x1b[32msky\x1b[0m\0,4,5,6\n')
-    assert [(tag.name, tag.colour) for tag in read_table(tmp_path / "t.csv")] == [
+    assert [(tag.name, tag.colour) for tag in read_table(tmp_path / "t.csv").tags] == [
         ("road line", (1, 2, 3)),
         ("sky", (4, 5, 6)),
     ]

@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from segbench_lib._errors import InputError, some, suggest
-from segbench_lib.data._formats import Layout
 from segbench_lib.data._labels import BACKGROUND, UNLABELLED
+from segbench_lib.data._layout import Layout
 from segbench_lib.data._masks import SMEARED, VOIDS, Value
 from segbench_lib.data._names import fold, is_background, natural_order
-from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS, TITLES, Colour, Tag
-from segbench_lib.data._survey import Key, Survey
-from segbench_lib.data._tables import Table, find_tables, given_table, load_table
-from segbench_lib.params import Params
+from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS, TITLES, Colour, Key, Tag, keyed
+from segbench_lib.data._survey import Survey
+from segbench_lib.data._tables import Table, find_tables, given_table, read_table
+from segbench_lib.params import DataSettings
 from segbench_lib.records import ClassInfo
 
 IGNORE = 255
@@ -37,7 +37,7 @@ class Classes:
     notes: list[str]
 
 
-def class_tables(layout: Layout, params: Params) -> list[Table]:
+def class_tables(layout: Layout, params: DataSettings) -> list[Table]:
     """The table that `classes` names, or else those that came with the data."""
     root = layout.source.folder
     if table := given_table(root, params.classes):
@@ -48,10 +48,10 @@ def class_tables(layout: Layout, params: Params) -> list[Table]:
         names = {tag.colour: tag.name for tag in TAG_SETS["carla23"]}
         tags = [Tag(names.get(tag.colour, ""), tag.id, tag.colour) for tag in layout.listed_classes]
         return [Table("dataset_splits.json", tags, True)]
-    return [load_table(root / file, str(file), True) for file in find_tables(root, layout.other_files)]
+    return [read_table(root / file, str(file), is_guess=True) for file in find_tables(root, layout.other_files)]
 
 
-def decide(survey: Survey, tables: list[Table], layout: Layout, params: Params) -> Classes:
+def decide(survey: Survey, tables: list[Table], layout: Layout, params: DataSettings) -> Classes:
     found, first_seen = survey.found, survey.first_seen
     encoding = _chosen_encoding(survey, tables, layout, params)
     notes: list[str] = []
@@ -134,7 +134,7 @@ def decide(survey: Survey, tables: list[Table], layout: Layout, params: Params) 
     return Classes(encoding, classes, labels, ignored, unknown_pixels, notes)
 
 
-def _chosen_encoding(survey: Survey, tables: list[Table], layout: Layout, params: Params) -> str:
+def _chosen_encoding(survey: Survey, tables: list[Table], layout: Layout, params: DataSettings) -> str:
     if layout.names is not None:
         encoding = "names"
     elif params.mask_encoding != "auto":
@@ -150,7 +150,7 @@ def _chosen_encoding(survey: Survey, tables: list[Table], layout: Layout, params
 
 
 def _by_name(
-    found: Counter[Value], tables: list[Table], layout: Layout, params: Params, notes: list[str]
+    found: Counter[Value], tables: list[Table], layout: Layout, params: DataSettings, notes: list[str]
 ) -> tuple[dict[Key, Tag], dict[Value, Key]]:
     """Classes for labels that name their own. The background comes first, and letter case makes no difference."""
 
@@ -185,7 +185,7 @@ def _encoding(found: Counter[Value], tables: list[Table]) -> str:
     if not colours:
         return "index"
     tinted = [colour for colour in colours if isinstance(colour, tuple) and len(set(colour)) > 1]
-    if tinted and any(_coverage(_keyed(table.tags, "colour"), colours) > 0.99 for table in tables):
+    if tinted and any(_coverage(keyed(table.tags, "colour"), colours) > 0.99 for table in tables):
         return "colour"
     if not tinted:
         return "index"
@@ -250,22 +250,16 @@ def _as_objects(survey: Survey, ignore: list[str] | None) -> dict[Value, Key]:
     return {value: value.level if value.level in kept else 1 for value in survey.found}
 
 
-def _keyed(tags: list[Tag], encoding: str) -> dict[Key, Tag]:
-    if encoding == "colour":
-        return {tag.colour: tag for tag in tags if tag.colour}
-    return {at if tag.id is None else tag.id: tag for at, tag in enumerate(tags)}
-
-
 def _coverage(tags: dict[Key, Tag], pixels: Counter[Key], void: int | None = None) -> float:
     counted = {key: count for key, count in pixels.items() if key != void}
     return sum(count for key, count in counted.items() if key in tags) / sum(counted.values())
 
 
 def _from_tables(
-    tables: list[Table], pixels: Counter[Key], void: int | None, encoding: str, params: Params, notes: list[str]
+    tables: list[Table], pixels: Counter[Key], void: int | None, encoding: str, params: DataSettings, notes: list[str]
 ) -> dict[Key, Tag]:
-    table = max(tables, key=lambda table: _coverage(_keyed(table.tags, encoding), pixels, void))
-    tags = _keyed(table.tags, encoding)
+    table = max(tables, key=lambda table: _coverage(keyed(table.tags, encoding), pixels, void))
+    tags = keyed(table.tags, encoding)
     greys = {tag.colour[0]: tag for tag in table.tags if tag.colour and len(set(tag.colour)) == 1 and tag.id is None}
     if by_grey := encoding in ("index", "two-tone") and pixels.keys() <= greys.keys():
         tags = {level: greys[level] for level in sorted(greys)}
@@ -286,7 +280,7 @@ def _from_tables(
 
 
 def _recognise(
-    pixels: Counter[Key], void: int | None, encoding: str, layout: Layout, params: Params, notes: list[str]
+    pixels: Counter[Key], void: int | None, encoding: str, layout: Layout, params: DataSettings, notes: list[str]
 ) -> dict[Key, Tag]:
     fits: list[str] = []
     if params.classes == "auto":
@@ -295,19 +289,19 @@ def _recognise(
             fits = ["cityscapes"]
         elif encoding == "colour":
             fits = _carla_colours(pixels)
-        elif encoding == "red" and _coverage(_keyed(TAG_SETS["carla30"], encoding), pixels, void) >= 0.8:
+        elif encoding == "red" and _coverage(keyed(TAG_SETS["carla30"], encoding), pixels, void) >= 0.8:
             fits = _carla_ids(pixels)
     if not fits:
         notes.append("No class table applies, so each value in the masks is a class (setting: classes).")
         return {key: Tag("", None, None) for key in sorted(pixels) if key != void}  # type: ignore[type-var]
     others = f" The ids also fit {' and '.join(fits[1:])}." if fits[1:] and encoding == "red" else ""
     notes.append(f"Assumed {TITLES[fits[0]]}, classes={fits[0]}.{others}")
-    return _keyed(TAG_SETS[fits[0]], encoding)
+    return keyed(TAG_SETS[fits[0]], encoding)
 
 
 def _carla_colours(pixels: Counter[Key]) -> list[str]:
     """The CARLA palette that explains most pixels, if it explains enough to be no accident."""
-    palettes = {name: _keyed(TAG_SETS[name], "colour") for name in CARLA_SETS}
+    palettes = {name: keyed(TAG_SETS[name], "colour") for name in CARLA_SETS}
     best = max(palettes, key=lambda name: _coverage(palettes[name], pixels))
     # Black and pure red or blue are in every hand-made palette.
     telling = [key for key in pixels if key in palettes[best] and isinstance(key, tuple) and set(key) - {0, 255}]

@@ -16,8 +16,7 @@ from tqdm import tqdm
 
 from segbench_lib._errors import InputError, RunError
 from segbench_lib._files import digest
-from segbench_lib.data._archive import DamagedArchive, unpack
-from segbench_lib.data._folders import built_once, require_space
+from segbench_lib.data._folders import DamagedArchive, built_once, require_space, unpack
 
 ATTEMPTS = 5
 STALL_S = 60.0

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from segbench_lib.data._masks import MAX_VALUES, Mask, Value, counted, read_mask
-from segbench_lib.data._palettes import Tag
-from segbench_lib.data._pictures import BadPicture, read_header
+from segbench_lib.data._palettes import Tag, by_id, keyed
+from segbench_lib.data._pictures import BadFile, read_header
 
 Size = tuple[int, int]  # width and height
 BACKGROUND = "background"
@@ -57,7 +57,7 @@ class MaskFile(Labels):
     def size(self, root: Path) -> Size:
         header = read_header(root / self.file, self.page)
         if len(header.pages) > 1:
-            raise BadPicture("are stacks of masks, which need the name .tif and cannot be merged", self.file)
+            raise BadFile("are stacks of masks, which need the name .tif and cannot be merged", self.file)
         return header.size
 
     def read(self, root: Path, size: Size, encoding: str) -> Mask:
@@ -74,19 +74,18 @@ class OwnNumbering(MaskFile):
         mask = super().read(root, size, encoding)
         if mask.texture.is_smeared:
             return mask
-        by_colour = {tag.colour: tag.name for tag in self.tags if tag.colour}
-        by_id = {at if tag.id is None else tag.id: tag.name for at, tag in enumerate(self.tags)}
+        colours, ids = keyed(self.tags, "colour"), by_id(self.tags)
         names = []
         for value in mask.values:
             is_id = value.index_ is not None or value.is_grey or not any((value.colour or ())[1:])
             number = value.level if value.index_ is None else value.index_
-            name = by_colour.get(value.colour) if by_colour and value.colour else by_id.get(number) if is_id else None
-            if name is None and not (is_id and number in (255, -1)):
-                raise BadPicture(
+            tag = colours.get(value.colour) if colours and value.colour else ids.get(number) if is_id else None
+            if tag is None and not (is_id and number in (255, -1)):
+                raise BadFile(
                     "hold values that the class table of their folder lacks. Add them to it",
                     f"{self.file} ({value.colour if value.index_ is None else value.index_})",
                 )
-            names.append(Value(None, None, name or UNLABELLED))
+            names.append(Value(None, None, tag.name if tag and tag.name else UNLABELLED))
         return Mask(names, mask.counts, mask.positions)
 
 
@@ -104,7 +103,7 @@ class Merged(Labels):
     def size(self, root: Path) -> Size:
         sizes = {MaskFile(file).size(root) for file in self.files}
         if len(sizes) > 1:
-            raise BadPicture("differ in size from other masks of their image", self.file)
+            raise BadFile("differ in size from other masks of their image", self.file)
         return sizes.pop()
 
     def read(self, root: Path, size: Size, encoding: str) -> Mask:
@@ -118,7 +117,7 @@ class Merged(Labels):
             mask = read_mask(root / file, encoding)
             is_set = np.array([value.level != 0 for value in mask.values])
             if (white := is_set[mask.positions] if encoding == "nonzero" else mask.foreground()) is None:
-                raise BadPicture("hold several classes, so they cannot be merged. Choose others (setting: masks)", file)
+                raise BadFile("hold several classes, so they cannot be merged. Choose others (setting: masks)", file)
             yield white
 
 
@@ -137,7 +136,7 @@ def painted(regions: list[tuple[str, Region]], size: Size, file: str) -> Mask:
     """Named regions, each over the last, on a background."""
     names = list(dict.fromkeys([BACKGROUND, *(name for name, _ in regions)]))
     if len(names) > MAX_VALUES:
-        raise BadPicture(f"give one image more than {MAX_VALUES - 1} classes", file)
+        raise BadFile(f"give one image more than {MAX_VALUES - 1} classes", file)
     positions = np.zeros(size[::-1], np.uint8)
     for name, (inside, left, top) in regions:
         inside = inside[max(-top, 0) :, max(-left, 0) :]

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from segbench_lib.data._palettes import Colour
-from segbench_lib.data._pictures import BadPicture, read_pixels
+from segbench_lib.data._pictures import BadFile, read_pixels
 
 MAX_VALUES = 256
 SMEARED = (
@@ -102,8 +102,8 @@ def read_mask(path: Path, encoding: str = "auto", page: int | None = None) -> Ma
     ):
         return blurred
     if is_jpeg:
-        raise BadPicture(SMEARED, str(path))
-    raise BadPicture(
+        raise BadFile(SMEARED, str(path))
+    raise BadFile(
         f"{SMEARED}. If they number objects, set mask_encoding=nonzero, or red for CARLA's instance masks",
         f"{path} ({len(mask.values) if mask else f'over {MAX_VALUES}'} different values)",
     )
@@ -127,7 +127,7 @@ def _deep_colours(pixels: np.ndarray, path: Path) -> Image.Image | np.ndarray:
     for scale in (1, 257, 256):
         if np.array_equal((levels := np.clip(pixels // np.int32(scale), 0, 255)) * scale, pixels):
             return Image.fromarray(levels.astype(np.uint8))
-    raise BadPicture("hold three bands that are no 8-bit colours. Save one band of class ids", str(path))
+    raise BadFile("hold three bands that are no 8-bit colours. Save one band of class ids", str(path))
 
 
 def _exact(picture: Image.Image | np.ndarray, encoding: str, path: Path) -> Mask | None:
@@ -142,7 +142,7 @@ def _exact(picture: Image.Image | np.ndarray, encoding: str, path: Path) -> Mask
         run_values = _without_alpha(run_values, path)
     distinct, run_positions = np.unique(run_values, return_inverse=True)
     if pixels.dtype.kind == "f" and not (np.isfinite(distinct) & (distinct == np.round(distinct))).all():
-        raise BadPicture("hold fractions, not class ids", str(path))
+        raise BadFile("hold fractions, not class ids", str(path))
     if len(distinct) > MAX_VALUES:
         return None
     rises = np.diff(run_positions) > 0
@@ -239,7 +239,7 @@ def _runs(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _without_alpha(packed: np.ndarray, path: Path) -> np.ndarray:
     colours, clear = packed & 0xFFFFFF, packed >> 24 == 0
     if clear.any() and np.intersect1d(colours[clear], colours[~clear]).size:
-        raise BadPicture("tell labels apart by transparency alone. Give each class its own colour", str(path))
+        raise BadFile("tell labels apart by transparency alone. Give each class its own colour", str(path))
     return colours
 
 

@@ -1,25 +1,27 @@
 """What file and folder names say: their words, their role and their split."""
 
+import fnmatch
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import PurePath
 
-_MASK = re.compile(
+MASK = re.compile(
     r"masks?|.*annot.*|anns?|label(s|ids?|l?ed)?|lbls?|(sem)?seg(s|ment.*)?|semantic.*|gts?|(ground)?truths?|targets?|trimaps?"
 )
-_IMAGE = re.compile(r"(jpeg)?images?|imgs?|rgb.?|photos?|raw|inputs?|frames?|pictures?")
+IMAGE = re.compile(r"(jpeg)?images?|imgs?|rgb.?|photos?|raw|inputs?|frames?|pictures?")
 # Folders that datasets keep beside the real thing: other sensors, instance masks and previews.
-_ASIDE = re.compile(
+ASIDE = re.compile(
     r"depth.*|disparity|normals?|flow|inst(ance.*)?|objects?|panoptic|vi[sz](uali[sz].*)?|overlays?|previews?|thumb.*"
 )
 # Words that mean the labels beyond doubt, as `mask` does not.
-_LABELS = re.compile(r".*annot.*|label.*|(sem)?seg(s|ment.*)?|semantic.*|gts?|(ground)?truths?|manual|experts?")
+LABELS = re.compile(r".*annot.*|label.*|(sem)?seg(s|ment.*)?|semantic.*|gts?|(ground)?truths?|manual|experts?")
 # Black-and-white pictures that are made from the labels, or that say where they hold.
-_DERIVED = re.compile(
+DERIVED = re.compile(
     r"fovs?|rois?|valid(ity)?|edges?|boundar.*|borders?|contours?|weights?|pred.*|scribbles?|skeletons?"
 )
-_INSTANCES = re.compile(r"inst(ance.*)?|panoptic|segmentationobject")
+INSTANCES = re.compile(r"inst(ance.*)?|panoptic|segmentationobject")
 _SPLIT = re.compile(r"(train|val|test)(ing|id|idation)?(annot.*|set|data|images?|imgs?|masks?|labels?)?\d*")
 
 
@@ -43,28 +45,9 @@ def fine_words(text: str) -> list[str]:
     return [part.lstrip("0") or "0" if part.isdigit() else part for part in parts]
 
 
-def says_mask(word: str) -> bool:
-    return bool(_MASK.fullmatch(word))
-
-
-def says_image(word: str) -> bool:
-    return bool(_IMAGE.fullmatch(word))
-
-
-def says_aside(word: str) -> bool:
-    return bool(_ASIDE.fullmatch(word))
-
-
-def says_labels(word: str) -> bool:
-    return bool(_LABELS.fullmatch(word))
-
-
-def says_derived(word: str) -> bool:
-    return bool(_DERIVED.fullmatch(word))
-
-
-def says_instances(word: str) -> bool:
-    return bool(_INSTANCES.fullmatch(word))
+def says(found: Iterable[str], *meanings: re.Pattern[str]) -> bool:
+    """Whether any of some words has one of the meanings above."""
+    return any(meaning.fullmatch(word) for word in found for meaning in meanings)
 
 
 def is_background(name: str) -> bool:
@@ -84,3 +67,11 @@ def split_of(folder: PurePath) -> str | None:
 def natural_order(path: str) -> list[tuple[int, str]]:
     """frame9 before frame10."""
     return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", fold(path))]
+
+
+def matching(files: list[PurePath], pattern: str) -> list[PurePath]:
+    """The files in a folder of that name, or else those that fit it as a pattern."""
+    wanted = fold(pattern.removeprefix("./").rstrip("/"))
+    return [file for file in files if f"/{wanted}/" in f"/{fold(str(file))}"] or [
+        file for file in files if any(fnmatch.fnmatchcase(fold(text), wanted) for text in (str(file), file.name))
+    ]

@@ -1,4 +1,4 @@
-"""Pairing images with masks by name, and by position only on request.
+"""Telling masks from images, and pairing them: by name, and by position only on request.
 
 A word that only one side uses (`rgb`, `_mask`, `gtFine`) gives a file's role. What is left of the path once
 those words are gone identifies the frame, and must be equal on both sides.
@@ -12,13 +12,85 @@ from pathlib import Path, PurePath
 
 from segbench_lib._errors import InputError, some
 from segbench_lib.data._masks import flat_values
-from segbench_lib.data._names import camel_words, fine_words, fold, says_aside, says_image, says_mask, split_of, words
+from segbench_lib.data._names import (
+    ASIDE,
+    IMAGE,
+    MASK,
+    camel_words,
+    fine_words,
+    fold,
+    matching,
+    natural_order,
+    says,
+    split_of,
+    words,
+)
 from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS
-from segbench_lib.data._pictures import BadPicture
+from segbench_lib.data._pictures import BadFile, in_threads
 from segbench_lib.data._rivals import doubtful_rival, undecided
 
 Role = frozenset[str]
 _CARLA_COLOURS = {tag.colour for name in CARLA_SETS for tag in TAG_SETS[name]}
+
+
+def assign_roles(
+    root: Path, files: list[PurePath], images: str | None, masks: str | None
+) -> tuple[list[PurePath], list[PurePath]]:
+    """The images and the masks among `files`. The settings `images` and `masks` override the guess."""
+    chosen_masks = matching(files, masks) if masks else None
+    chosen_images = matching(files, images) if images else None
+    if chosen_masks is not None and chosen_images is not None:
+        inner_images = set(chosen_images) < set(chosen_masks)  # the narrower setting wins an overlap
+        taken = set(chosen_images if inner_images else chosen_masks)
+        if inner_images:
+            return chosen_images, [file for file in chosen_masks if file not in taken]
+        return [file for file in chosen_images if file not in taken], chosen_masks
+    guessed = _guess_masks(root, files)
+    taken = set(chosen_masks or chosen_images or ())
+    rest = [file for file in files if file not in taken]
+    return (
+        chosen_images or [file for file in rest if file not in guessed],
+        chosen_masks or [file for file in rest if file in guessed],
+    )
+
+
+def _guess_masks(root: Path, files: list[PurePath]) -> set[PurePath]:
+    folder_words = {folder: fine_words(str(folder)) for folder in {file.parent for file in files}}
+    stem_words = {file: [word for word in fine_words(file.stem) if not word.isdigit()] for file in files}
+    uses = Counter(word for file in files for word in {*folder_words[file.parent], *stem_words[file]})
+
+    # Files named alike are one series, judged by a few of them. Episodes that differ by a number join up.
+    series = defaultdict(list)
+    for file in files:
+        folder = re.sub(r"\d+", "#", str(file.parent)) if len(folder_words) > 20 else str(file.parent)
+        ends = stem_words[file][:1] + stem_words[file][-1:]
+        rare = [word for word in stem_words[file] if MASK.fullmatch(word)]
+        common = [word for word in ends if uses[word] >= max(2, len(files) / 20)]
+        series[(folder, file.suffix.lower(), *common, *rare)].append(file)
+
+    def is_mask(file: PurePath) -> bool | None:
+        # A word that nearly every file carries, such as a root called seg_data, says nothing.
+        levels = [
+            [word for word in fine_words(part) if uses[word] < 0.9 * len(files)]
+            for part in (file.stem, *reversed(file.parent.parts))
+        ]
+        hints = [says(level, MASK) for level in levels if says(level, MASK, IMAGE)]
+        try:
+            flat = flat_values(root / file) is not None
+        except BadFile:
+            return hints[0] if hints else None  # refused later, by name, if it is part of a pair
+        if flat:
+            return any(hints) or not hints
+        return bool(hints) and hints[0]
+
+    def masks_in(members: list[PurePath]) -> list[PurePath]:
+        samples = {members[0], members[min(1, len(members) - 1)], members[len(members) // 2], members[-1]}
+        verdicts = {is_mask(file) for file in samples} - {None}
+        if len(verdicts) == 2:
+            return [file for file in members if is_mask(file)]
+        return members if verdicts == {True} else []
+
+    return {file for found in in_threads(masks_in, series.values()) for file in found}
 
 
 @dataclass(frozen=True)
@@ -77,7 +149,7 @@ def pair_up(root: Path, images: list[PurePath], masks: list[PurePath], merge: bo
         pairs = [
             (best(found[0], "images").path, mask.path)
             for found in (*buckets, *second)
-            for mask in [mask for mask in found[1] if not any(map(says_aside, _parts(mask.role)))] or found[1]
+            for mask in [mask for mask in found[1] if not says(_parts(mask.role), ASIDE)] or found[1]
         ]
         return Pairing(pairs + [(image, mask) for image, more in further.items() for mask in more], [])
 
@@ -112,12 +184,10 @@ def pair_up(root: Path, images: list[PurePath], masks: list[PurePath], merge: bo
 
 def pair_by_position(images: list[PurePath], masks: list[PurePath]) -> Pairing:
     """The first image with the first mask, and so on. One missing file would shift the rest, so counts must agree."""
-
-    def order(file: PurePath) -> list[list[str | int]]:  # frame 9 comes before frame 10
-        pieces = (re.split(r"(\d+)", text) for text in (str(file.parent), file.name))
-        return [[int(piece) if piece.isdecimal() else piece for piece in text] for text in pieces]
-
-    sides = [sorted(side, key=order) for side in (images, masks)]
+    sides = [
+        sorted(side, key=lambda file: (natural_order(str(file.parent)), natural_order(file.name)))
+        for side in (images, masks)
+    ]
     counts = [Counter(file.parent for file in side) for side in sides]
     if images and masks and list(counts[0].values()) != list(counts[1].values()):
         told = [some([f"{count:,} in {folder}" for folder, count in side.items()], 4) for side in counts]
@@ -159,13 +229,13 @@ def _further_masks(
         return {}
 
     def form(text: str) -> tuple[str, ...]:
-        return tuple("#" if word.isdigit() else word for word in fine_words(text) if not says_mask(word))
+        return tuple("#" if word.isdigit() else word for word in fine_words(text) if not MASK.fullmatch(word))
 
     forms = {form(image.stem) for image in images}
     owners: dict[tuple[object, str], list[PurePath]] = defaultdict(list)
     for image in images:
         start, _, last = (stem := fold(image.stem)).rpartition("_")
-        owners[split_of(image.parent), start if start and says_image(last) else stem].append(image)
+        owners[split_of(image.parent), start if start and IMAGE.fullmatch(last) else stem].append(image)
     paired = set()
     for found in buckets:
         paired.add(image := max(found[0], key=_image_rank).path)
@@ -182,7 +252,7 @@ def _further_masks(
                 # Where images are named like that too, it is the mask of one that is missing.
                 is_orphan = form(stem[end:]) and form(own[0].stem) + form(stem[end:]) in forms
                 told = f"{mask.parent.name if own[0] in paired else ''} {stem[end:]}"
-                if stem[end:] and not is_orphan and not any(map(says_aside, fine_words(told))):
+                if stem[end:] and not is_orphan and not says(fine_words(told), ASIDE):
                     further[own[0]].append(mask)
                 break
     return further
@@ -239,23 +309,23 @@ def _parts(role: Role) -> list[str]:
 
 def _image_rank(image: _Named) -> tuple[int, ...]:
     parts = _parts(image.role)
-    return (not any(map(says_aside, parts)), any(map(says_image, parts)), -len(image.role))
+    return (not says(parts, ASIDE), says(parts, IMAGE), -len(image.role))
 
 
 def _mask_rank(path: Path, role: Role) -> tuple[int, ...]:
     try:
         values = flat_values(path)
-    except BadPicture:
+    except BadFile:
         values = None
     colours = {value.colour for value in values or () if value.colour and len(set(value.colour)) > 1}
     # CARLA's colours name their classes, where its ids fit several tag sets. Elsewhere ids are safer.
     names_itself = bool(colours) and colours <= _CARLA_COLOURS and not role & {"gtfine", "gtcoarse"}
     parts = _parts(role)
     return (
-        not any(map(says_aside, parts)),
+        not says(parts, ASIDE),
         values is not None,
         names_itself,
         not any(green or blue for _, green, blue in colours),
-        any(map(says_mask, parts)),
+        says(parts, MASK),
         "gtcoarse" not in role,
     )

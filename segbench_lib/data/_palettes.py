@@ -1,8 +1,10 @@
 """Known label sets. The ids and colours are those of the CARLA simulator and of Cityscapes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 Colour = tuple[int, int, int]
+Key = int | Colour  # what a mask's value is looked up by
 
 
 @dataclass(frozen=True)
@@ -10,6 +12,17 @@ class Tag:
     name: str
     id: int | None
     colour: Colour | None
+
+
+def by_id(tags: Iterable[Tag]) -> dict[int, Tag]:
+    """Tags that have no id are numbered in their order."""
+    return {at if tag.id is None else tag.id: tag for at, tag in enumerate(tags)}
+
+
+def keyed(tags: Iterable[Tag], encoding: str) -> dict[Key, Tag]:
+    if encoding == "colour":
+        return {tag.colour: tag for tag in tags if tag.colour}
+    return dict(by_id(tags).items())
 
 
 def _numbered(colours: dict[str, Colour]) -> list[Tag]:

@@ -3,7 +3,7 @@
 import struct
 import threading
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
+from segbench_lib._errors import InputError
 from segbench_lib._host import core_count
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".ppm", ".pgm"}
@@ -37,12 +38,25 @@ B = TypeVar("B")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower
 
 
-class BadPicture(Exception):
+class BadFile(Exception):
     """A file that cannot be used. `problem` completes the sentence 'These files ...'."""
 
     def __init__(self, problem: str, detail: str):
         super().__init__(problem, detail)
         self.problem, self.detail = problem, detail
+
+
+def refusal(root: Path, errors: Iterable[BadFile]) -> InputError:
+    """One message for all the bad files of a dataset."""
+    problems = defaultdict(list)
+    for error in errors:
+        problems[error.problem].append(error.detail.removeprefix(f"{root}/"))
+    lines = []
+    for problem, files in problems.items():
+        lines += [f"These files in {root} {problem}:", *(f"  {file}" for file in files[:5])]
+        if len(files) > 5:
+            lines.append("  and more")
+    return InputError("\n".join(lines))
 
 
 class Header(NamedTuple):
@@ -57,11 +71,11 @@ def _decoding(path: Path) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise BadPicture(_TOO_LARGE, str(path)) from None
+        raise BadFile(_TOO_LARGE, str(path)) from None
     except (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError, struct.error) as error:
         cause = getattr(error, "strerror", None)
         problem = "cannot be opened" if cause else "are truncated or are not pictures. Copy them again"
-        raise BadPicture(problem, f"{path} ({cause})" if cause else str(path)) from None
+        raise BadFile(problem, f"{path} ({cause})" if cause else str(path)) from None
 
 
 def _kind(path: Path) -> str | None:
@@ -77,7 +91,7 @@ def _kind(path: Path) -> str | None:
 
 def require_small(path: Path, width: int, height: int) -> tuple[int, int]:
     if width * height > MAX_PIXELS:
-        raise BadPicture(_TOO_LARGE, str(path))
+        raise BadFile(_TOO_LARGE, str(path))
     return width, height
 
 
@@ -95,7 +109,7 @@ def read_header(path: Path, page: int | None = None) -> Header:
                 first = tiff.pages[page or 0].aspage()
                 size = require_small(path, first.imagewidth, first.imagelength)
                 if first.imagedepth > 1 or (page is None and len(tiff.pages) == 1 and tiff.series[0].size > first.size):
-                    raise BadPicture("hold a volume in one page. Save them with a page for each slice", str(path))
+                    raise BadFile("hold a volume in one page. Save them with a page for each slice", str(path))
                 listed = [other.aspage() for other in tiff.pages] if page is None else [first]
                 pages = [other.index for other in listed if other.shape == first.shape and not other.is_mask]
                 tag = first.tags.valueof(_ORIENTATION, 1) if first.bitspersample <= 8 else 1
@@ -104,7 +118,7 @@ def read_header(path: Path, page: int | None = None) -> Header:
         with Image.open(path, formats=_FORMATS) as picture:
             size = require_small(path, *picture.size)
             if picture.format != "MPO" and getattr(picture, "is_animated", False):
-                raise BadPicture("are animations. Save each frame as a file, or as a page of a TIFF", str(path))
+                raise BadFile("are animations. Save each frame as a file, or as a page of a TIFF", str(path))
             orientation = picture.getexif().get(_ORIENTATION, 1) if "exif" in picture.info else 1
             return Header(
                 size, (0,), bool(kind) or picture.mode[0] in "IF", orientation if orientation in _TURNS else 1
@@ -138,7 +152,7 @@ def read_pixels(path: Path, page: int | None = None, bands: Sequence[int] | None
     if bands and max(bands) <= count:
         array = np.atleast_3d(array)[..., [band - 1 for band in bands]]
     elif bands or not (count in (1, 3) or (count == 4 and has_colours and kind != "array")):
-        raise BadPicture(
+        raise BadFile(
             "have bands that are not red, green and blue. For images, choose one or three of them, as "
             "--set image_bands=3,2,1 does. A mask needs a single band of class ids",
             f"{path} ({count} bands)",
@@ -153,11 +167,11 @@ def _array(path: Path) -> np.ndarray:
         with _PARSING:
             array = np.load(path, mmap_mode="r")  # which never unpickles
     except ValueError as error:
-        raise BadPicture("are not plain arrays of numbers", f"{path} ({error})") from None
+        raise BadFile("are not plain arrays of numbers", f"{path} ({error})") from None
     if array.ndim == 3 and len(array) < min(*array.shape[1:], _MOST_BANDS + 1):
         array = np.moveaxis(array, 0, -1)  # bands first, as PyTorch and rasterio keep them
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
-        raise BadPicture("are not arrays of rows and columns", f"{path} ({array.dtype}, shape {array.shape})")
+        raise BadFile("are not arrays of rows and columns", f"{path} ({array.dtype}, shape {array.shape})")
     require_small(path, *array.shape[:2])
     return array
 

@@ -11,9 +11,8 @@ from PIL import Image
 
 from segbench_lib._errors import InputError, some
 from segbench_lib.data._masks import Mask, read_mask
-from segbench_lib.data._names import fine_words, says_aside, says_derived, says_labels, says_mask
-from segbench_lib.data._pictures import BadPicture
-from segbench_lib.data._roles import matching
+from segbench_lib.data._names import ASIDE, DERIVED, LABELS, MASK, fine_words, matching, says
+from segbench_lib.data._pictures import BadFile
 
 _MERGE = (
     "If they belong together, merge them with --set merge_masks=objects (all are of one class) or "
@@ -74,10 +73,10 @@ def doubtful_rival(root: Path, frames: list[tuple[PurePath, PurePath, list[PureP
             own, theirs = (
                 set(fine_words(str(a))) - set(fine_words(f"{b} {image}")) for a, b in ((chosen, other), (other, chosen))
             )
-            is_named = any(map(says_labels, own)) and not any(map(says_derived, own))
-            if any(says_aside(word) or says_derived(word) for word in theirs):
+            is_named = says(own, LABELS) and not says(own, DERIVED)
+            if says(theirs, ASIDE, DERIVED):
                 continue
-            if is_named and not any(says_labels(word) or says_mask(word) for word in theirs):
+            if is_named and not says(theirs, LABELS, MASK):
                 continue
             if (rival := _read(root / other)) and not _same_regions(mask, rival):
                 doubt = doubt or [chosen, other]
@@ -98,7 +97,7 @@ def is_field_of_view(paths: list[Path]) -> bool:
 def _read(path: Path) -> Mask | None:
     try:
         return read_mask(path)
-    except BadPicture:
+    except BadFile:
         return None
 
 

@@ -7,8 +7,7 @@ from typing import Literal
 from segbench_lib._errors import InputError, suggest
 from segbench_lib._files import digest
 from segbench_lib.data import _kaggle, _scenes
-from segbench_lib.data._archive import unpack
-from segbench_lib.data._folders import built_once, data_folder
+from segbench_lib.data._folders import built_once, data_folder, unpack
 from segbench_lib.params import Params
 
 

@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import pairwise
 from statistics import median
 
 from segbench_lib._errors import InputError, some
 from segbench_lib.data._labels import Pair
-from segbench_lib.data._masks import Texture, Value
-from segbench_lib.data._names import fine_words, says_instances
-from segbench_lib.data._palettes import Colour
+from segbench_lib.data._masks import Mask, Value
+from segbench_lib.data._names import INSTANCES, fine_words, says
+from segbench_lib.data._palettes import Colour, Key
 
-Key = int | Colour
 _FEW_GREYS = 7
 _AS_OBJECTS = "--set mask_encoding=nonzero"
 
@@ -27,8 +27,9 @@ class Survey:
         self._all_two_tone = True
         self._shared: dict[Value, Value] = {}
 
-    def add(self, pair: Pair, values: list[Value], counts: list[int], texture: Texture) -> None:
-        for value, count in zip(values, counts, strict=True):
+    def add(self, pair: Pair, mask: Mask) -> None:
+        values, texture = mask.values, mask.texture
+        for value, count in zip(values, mask.counts, strict=True):
             if count:
                 self.found[value] += count
                 self.first_seen.setdefault(value, pair.mask)
@@ -110,8 +111,8 @@ class Survey:
         restarts = counting_up >= 0.9 * sum(map(bool, sizes)) and len(set(sizes) - {0}) > 2
         words = fine_words(first.mask)
         sign = None
-        if any(says_instances(word) for word in {*words, *map("".join, zip(words, words[1:], strict=False))}):
-            sign = None if any(map(says_instances, fine_words(first.image))) else "their names say so"
+        if says([*words, *map("".join, pairwise(words))], INSTANCES):
+            sign = None if says(fine_words(first.image), INSTANCES) else "their names say so"
         if not has_table and restarts and max(sizes) > 4 and encoding != "colour":
             sign = f"each counts up anew, through {min(filter(None, sizes))} to {max(sizes)} values"
         if not has_table and len(sizes) > 2 and Counter(appearances.values())[1] >= max(20, 0.9 * len(objects)):

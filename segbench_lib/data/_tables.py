@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from segbench_lib._errors import InputError, suggest
 from segbench_lib._files import read_users_text, users_path
 from segbench_lib.data._names import words
-from segbench_lib.data._palettes import TAG_SETS, TITLES, Colour, Tag
+from segbench_lib.data._palettes import TAG_SETS, TITLES, Key, Tag
 from segbench_lib.data._pictures import SUFFIXES
 
 MAX_TABLE_BYTES = 2**20
@@ -44,13 +44,7 @@ class Table:
     by_line: bool = False  # a bare list of names, whose ids are their places
     skipped: list[Row] = field(default_factory=list)  # lines above or below it, which could be mistyped classes
 
-    @property
-    def names_by_id(self) -> dict[int, str]:
-        return {at if tag.id is None else tag.id: tag.name for at, tag in enumerate(self.tags)}
-
-    def check(
-        self, listed: set[int | Colour], pixels: Mapping[int | Colour, int], ignore: list[str] | None
-    ) -> list[str]:
+    def check(self, listed: set[Key], pixels: Mapping[Key, int], ignore: list[str] | None) -> list[str]:
         """Refuse a line whose meaning the masks put in doubt. Returns notes."""
         unknown = [key for key in pixels if key not in listed and str(key) not in (ignore or ())]
         stray = 1e-4 * sum(pixels.values())  # a few pixels of odd colours are usual
@@ -78,7 +72,7 @@ def given_table(root: Path, setting: str) -> Table | None:
         return Table(TITLES[setting], TAG_SETS[setting], False)
     for path in (users_path(setting), root / setting):
         if path.is_file():
-            return load_table(path, path.name, False)
+            return read_table(path)
     known = ["auto", "data", *TAG_SETS]
     raise InputError(f"classes={setting} is no file and no known set. {suggest(setting, known)}")
 
@@ -93,11 +87,7 @@ def find_tables(root: Path, files: list[PurePath]) -> list[PurePath]:
     return sorted((file for file in named if not _lists_pictures(root / file)), key=lambda file: len(file.parts))
 
 
-def read_table(path: Path) -> list[Tag]:
-    return load_table(path, path.name, False).tags
-
-
-def load_table(path: Path, title: str, is_guess: bool) -> Table:
+def read_table(path: Path, title: str = "", is_guess: bool = False) -> Table:
     text, encoding = read_users_text(path, MAX_TABLE_BYTES)
     rows, delimiter = _rows(text)
     header = next((at for at, (_, cells) in enumerate(rows[:10]) if _columns(cells)), None)
@@ -137,7 +127,7 @@ def load_table(path: Path, title: str, is_guess: bool) -> Table:
     key = [tag.id if tag.id is not None else tag.colour for tag in tags]
     if twice := [value for value, count in Counter(key).items() if count > 1]:
         raise InputError(f"{path} gives {twice[0]} to two classes. Keep one of the lines.")
-    return Table(title, tags, is_guess, by_line, skipped)
+    return Table(title or path.name, tags, is_guess, by_line, skipped)
 
 
 def _unreadable(table: Path | str, row: Row) -> InputError:

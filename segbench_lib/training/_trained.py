@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import digest, project_folder
-from segbench_lib.data import FILE_NAME, BadPicture, Dataset, Window, read_header, read_image
+from segbench_lib.data import FILE_NAME, BadFile, Dataset, Window, read_header, read_image
 from segbench_lib.models import Segmenter, build_model, refresh_code, source_digest
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import ClassInfo, Result, read_result
@@ -164,7 +164,7 @@ def _as_image(
             return read_image(
                 path, header.orientation, None, bands, Window(levels[0], levels[1], False) if levels else None
             )
-        except BadPicture as error:
+        except BadFile as error:
             raise InputError(f"These files {error.problem}: {error.detail}") from None
     pixels = np.asarray(picture)
     if bands and pixels.ndim in (2, 3):

@@ -22,9 +22,10 @@ from segbench_lib._errors import InputError, some
 from segbench_lib._files import read_json, read_users_text
 from segbench_lib.data._labels import UNLABELLED, Labels, Pair, Region, Size, largest_first, painted
 from segbench_lib.data._masks import Mask
-from segbench_lib.data._names import camel_words, fold, says_aside, says_image, says_mask, split_of, words
-from segbench_lib.data._pictures import BadPicture
-from segbench_lib.data._tables import find_tables, printable, read_table
+from segbench_lib.data._names import ASIDE, IMAGE, MASK, camel_words, fold, says, split_of, words
+from segbench_lib.data._palettes import by_id
+from segbench_lib.data._pictures import BadFile
+from segbench_lib.data._tables import Table, find_tables, given_table, printable, read_table
 from segbench_lib.params import read_yaml
 
 MAX_JSON_BYTES = 2**30
@@ -39,6 +40,7 @@ class Found:
     pairs: list[Pair] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # in the order that the format gives, if it gives one
     orphans: list[str] = field(default_factory=list)  # labels with no image
+    boxed: list[str] = field(default_factory=list)  # images with an object that has a box and no outline
 
 
 class Images:
@@ -81,7 +83,7 @@ def _likeness(folder: PurePath, written: PurePath, place: PurePath) -> tuple[int
     own = [word for word in camel_words(str(folder)) if word not in camel_words(str(place))]
     return (
         sum(a == b for a, b in zip(written.parts[::-1], map(fold, folder.parts[::-1]), strict=False)),
-        not any(says_aside(word) or says_mask(word) for word in own),
+        not says(own, ASIDE, MASK),
         split_of(folder) == split_of(place),
         sum(a == b for a, b in zip(folder.parts, place.parts, strict=False)),
         -len(own),
@@ -91,7 +93,7 @@ def _likeness(folder: PurePath, written: PurePath, place: PurePath) -> tuple[int
 def _is_elsewhere(folder: PurePath, written: PurePath, labels: PurePath) -> bool:
     """Whether the labels lie in another split, or name another folder of the dataset."""
     told, found, around = (
-        [word for word in words(str(path)) if not says_image(word)] for path in (written, folder, labels)
+        [word for word in words(str(path)) if not IMAGE.fullmatch(word)] for path in (written, folder, labels)
     )
     is_inside = not written.anchor and ".." not in written.parts  # other paths are those of the labeller's machine
     if is_inside and told and told[-1] not in found:
@@ -105,7 +107,7 @@ def _malformed(where: str, form: str) -> Iterator[None]:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
         cause = f"no {error}" if isinstance(error, KeyError) else error
-        raise BadPicture(f"are not sound {form}. Export them again", f"{where} ({cause})") from None
+        raise BadFile(f"are not sound {form}. Export them again", f"{where} ({cause})") from None
 
 
 def _inside(outlines: Sequence[Any], size: Size) -> Region:
@@ -131,7 +133,6 @@ class Coco(Labels):
     shapes: tuple[bytes, ...] = field(repr=False)
     content: str
     image: str
-    boxes: int  # objects with no outline
     has_outlines: bool  # anywhere in the file
 
     def size(self, root: Path) -> Size | None:
@@ -142,7 +143,7 @@ class Coco(Labels):
         with _malformed(where, "COCO"):
             for name, shape, box in (json.loads(zlib.decompress(packed)) for packed in self.shapes):
                 if not self.has_outlines or not (shape or box):
-                    raise BadPicture(_BOXES, where)
+                    raise BadFile(_BOXES, where)
                 if not shape:
                     left, top, width, height = box
                     corners = [left, top, left + width, top, left + width, top + height, left, top + height]
@@ -209,8 +210,10 @@ def find_coco(root: Path, files: list[PurePath], images: Images) -> Found:
                 size = (int(entry["width"]), int(entry["height"])) if entry.get("width") else None
                 own = tuple(shapes[image_id])
                 content_hash = hashlib.sha256(b"".join(own)).hexdigest()[:16]
-                labels = Coco(str(file), size, own, content_hash, str(image), boxes[image_id], has_outlines)
+                labels = Coco(str(file), size, own, content_hash, str(image), has_outlines)
                 found.pairs.append(Pair(str(image), labels, split_of(PurePath(file.stem))))
+                if image_id in boxes:
+                    found.boxed.append(str(image))
     # A split may borrow from another's folder, but not the images which that one lists itself.
     owners = {
         pair.image: pair.given_split
@@ -305,7 +308,7 @@ class Yolo(Labels):
             with _malformed(f"{self.file}, line {number}", "YOLO polygons"):
                 kind, *shares = map(float, line.split())
                 if len(shares) < 6:
-                    raise BadPicture(_BOXES, f"{self.file}, line {number}")
+                    raise BadFile(_BOXES, f"{self.file}, line {number}")
                 if len(shares) % 2 or not all(-0.5 < share < 1.5 for share in shares):
                     raise ValueError("x and y must come in pairs, from 0 to 1")
                 if kind not in names and (names or kind != abs(int(kind))):
@@ -335,21 +338,27 @@ def _start(path: Path) -> bytes:
         return file.read(400).replace(b"\0", b"").strip()
 
 
-def yolo_names(root: Path, files: list[PurePath]) -> dict[int, str]:
-    """From data.yaml, or from a list such as classes.txt."""
+def yolo_names(root: Path, files: list[PurePath], classes: str) -> dict[int, str]:
+    """From the table that the setting `classes` names, from data.yaml, or from a list such as classes.txt."""
+
+    def names_in(table: Table) -> dict[int, str]:
+        return {number: tag.name for number, tag in by_id(table.tags).items()}
+
+    if table := given_table(root, classes):
+        return names_in(table)
     lists: dict[PurePath, dict[int, str]] = {}
     for file in files:
         if file.suffix.lower() in (".yaml", ".yml") and re.search(r"(?m)^names\s*:", read_users_text(root / file)[0]):
             content = read_yaml(root / file)
             if "kpt_shape" in content:
-                raise BadPicture(_BOXES, str(file))
+                raise BadFile(_BOXES, str(file))
             with _malformed(str(file), "YOLO settings"):
                 names = content["names"]
                 numbered = enumerate(names) if isinstance(names, list) else names.items()
                 lists[file] = {int(number): printable(name or "none") for number, name in numbered}
     if not lists:
         for file in find_tables(root, files) + [file for file in files if file.suffix.lower() == ".names"]:
-            lists[file] = {at if tag.id is None else tag.id: tag.name for at, tag in enumerate(read_table(root / file))}
+            lists[file] = names_in(read_table(root / file))
     first = next(iter(lists.values()), {})
     if any(names != first for names in lists.values()):
         raise InputError(f"{some(lists)} name the classes differently. Say which holds with --set classes=FILE.")
