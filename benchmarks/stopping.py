@@ -14,7 +14,7 @@ from segbench_lib.analysis._screening import is_settled
 from segbench_lib.params import Params
 from segbench_lib.params._hardware import HardwareTable
 from segbench_lib.pipeline._screen import LEAST_ROUNDS
-from segbench_lib.records._contents import Contents
+from segbench_lib.records._folder import Contents
 from segbench_lib.records._result import Launch
 
 MOST_ROUNDS = 12  # about what ten minutes give two entrants

@@ -124,6 +124,11 @@ def project_folder() -> Path:
     return here.parent if here.name == "notebooks" else here
 
 
+def from_project(path: Path) -> str:
+    """Relative where it lies inside the project, so that the project can be moved."""
+    return str(path.relative_to(project_folder()) if path.is_relative_to(project_folder()) else path)
+
+
 def users_path(path: str | Path) -> Path:
     """A path as a person gave it, made absolute."""
     try:

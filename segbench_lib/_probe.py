@@ -50,10 +50,10 @@ def answer(question: str, name: str = "", *details: str) -> dict[str, Any]:
 def _files_of_model(settings: str, classes: str) -> dict[str, Any]:
     from segbench_lib.models import build_model
     from segbench_lib.params import Params
-    from segbench_lib.records import watch
+    from segbench_lib.records import watch_files
 
     params = Params.model_validate_json(settings)
-    return watch(lambda: build_model(params.model, int(classes), params.width, 0, params.model_args)).model_dump()
+    return watch_files(lambda: build_model(params.model, int(classes), params.width, 0, params.model_args)).model_dump()
 
 
 if __name__ == "__main__":

@@ -3,14 +3,12 @@
 import argparse
 import contextlib
 import io
-import json
 import shlex
-import shutil
 import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from segbench_lib import InputError, RunError, __version__, pipeline
 from segbench_lib._errors import is_disk_full
@@ -108,16 +106,25 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _dispatch(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
     command = arguments.command
     if command == "init":
-        return _init(arguments.folder)
+        return pipeline.init(arguments.folder)
+    from segbench_lib.params import load, load_saved
+
+    given = (_overrides(arguments), arguments.workdir)
     if command == "screen":
-        return _screen(arguments)
-    params = _settings(arguments)
+        arguments.profile, params, devices = pipeline.choose_screening(arguments.profile, *given)
+        return pipeline.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
+    if command in (*_RUNNING, "inspect", "doctor"):
+        arguments.profile = "quick" if arguments.profile is None else arguments.profile
+        params = load(arguments.profile, *given)
+    else:
+        params = load_saved(arguments.profile, *given)
     if command in _RUNNING:
         return _run(params, arguments)
     if command == "inspect":
-        return _inspect(params, arguments.json)
+        return pipeline.inspect(params, arguments.json)
     if command == "doctor":
         return pipeline.doctor(params, arguments.full, arguments.json)
     if command == "dashboard":
@@ -125,41 +132,26 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if command in ("status", "cancel"):
         return (pipeline.status if command == "status" else pipeline.cancel)(params)
     if command == "import":
-        pipeline.import_files(arguments.files, params, arguments.machine)
-        params = _settings(arguments)  # an imported report may have brought its own
+        from segbench_lib.records import import_files
+
+        import_files(arguments.files, params, arguments.machine)
+        params = load_saved(arguments.profile, *given)  # an imported report may have brought its own
     pipeline.render(params)
     return 0
 
 
-def _settings(arguments: argparse.Namespace) -> "Params":
-    from segbench_lib._files import project_folder
-    from segbench_lib.params import load, parse_pairs
+def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
+    from segbench_lib.params import parse_pairs
 
     overrides = parse_pairs(arguments.set)
     overrides |= {key: value for key in ("data", "devices") if (value := getattr(arguments, key))}
     if arguments.minutes is not None:
         overrides["screen.minutes"] = arguments.minutes
-    profile = "quick" if arguments.profile is None else arguments.profile
-    if arguments.command in ("render", "import", "status", "cancel", "dashboard"):
-        executed = project_folder() / Path(arguments.workdir or ".").expanduser() / "executed"
-        if arguments.profile is None and any(executed.glob("full/screen_*.json")) and not (executed / profile).exists():
-            profile = "full"  # where a plain `segbench screen` on a card has put its records
-        # These follow the settings that the results were made with, whose own file may be gone.
-        folder = executed / profile
-        if "/" not in profile and folder.is_dir():
-            overrides.setdefault("name", profile)
-        else:
-            folder = load(profile, overrides, arguments.workdir).results_folder
-        stages = ("report", "screen", "tune", "sweep")
-        saved = [path for stage in stages if (path := folder / f"params_{stage}.yaml").exists()]
-        if saved or "name" in overrides:
-            return load(saved[0] if saved else "quick", overrides, folder.parent.parent)
-    return load(profile, overrides, arguments.workdir)
+    return overrides
 
 
 def _run(params: "Params", arguments: argparse.Namespace) -> int:
     stages = ["report", "sweep", "tune"] if arguments.command == "all" else [arguments.command]
-    arguments.profile = arguments.profile or "quick"  # a screening has another default
     if arguments.dry_run:
         return pipeline.dry_run(params, stages, arguments.redo, _options(arguments), arguments.json)
     if arguments.json:
@@ -174,56 +166,9 @@ def _options(arguments: argparse.Namespace) -> str:
     return shlex.join(given + [f"--set={pair}" for pair in arguments.set])
 
 
-def _screen(arguments: argparse.Namespace) -> int:
-    started = time.monotonic()
-    params = _settings(arguments)
-    if params.cluster:
-        raise InputError(
-            "A screening runs where it is started. Start it on a node with a card, with --set cluster=none."
-        )
-    devices = pipeline.choose(params)
-    if arguments.profile is None and set(devices) != {"cpu"}:
-        arguments.profile = "full"
-        params = _settings(arguments)
-        if params.skip_cpu and not params.devices:
-            devices.pop("cpu", None)
-    return pipeline.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
-
-
 def _is_settled(params: "Params", since: str) -> bool:
     """The pipeline knows nothing of verdicts, so it is handed this."""
     from segbench_lib.analysis import is_settled, load
 
     evidence = load(params.name, params.workdir, hardware_table=params.hardware_table, speed_margin=params.speed_margin)
     return is_settled(evidence, since)
-
-
-def _inspect(params: "Params", as_json: bool) -> int:
-    from segbench_lib.data import inspect
-
-    with contextlib.redirect_stdout(sys.stderr):  # Kaggle's client prints
-        found = inspect(params)
-    if as_json:
-        print(json.dumps(found, indent=1))
-        return 0
-    total = found["ignored_pixels"] + sum(info["pixels"] for info in found["classes"])
-    rows = [*found["classes"], {"name": "(ignored)", "value": "", "pixels": found["ignored_pixels"]}]
-    width = max(len(row["name"]) for row in rows)
-    print(*found["notes"], f"\n{'Class':<{width}}  {'Value':>11}  {'Pixels':>14}    Share", sep="\n")
-    for row in rows:
-        print(f"{row['name']:<{width}}  {row['value']:>11}  {row['pixels']:>14,}  {row['pixels'] / total:7.2%}")
-    return 0
-
-
-def _init(folder: Path) -> int:
-    from segbench_lib._files import shipped_folder
-
-    for kind, pattern in (("notebooks", "*.ipynb"), ("params", "*.yaml")):
-        (folder / kind).mkdir(parents=True, exist_ok=True)
-        for source in sorted(shipped_folder(kind).glob(pattern)):
-            if (target := folder / kind / source.name).exists():
-                print(f"Kept your {target}")
-            else:
-                shutil.copyfile(source, target)
-    print(f"Notebooks and parameter files are in {folder}. Commands that you run there use them.")
-    return 0

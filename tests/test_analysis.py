@@ -16,7 +16,7 @@ from segbench_lib.analysis._checks import FIGURES
 from segbench_lib.analysis._study import CLASSES
 from segbench_lib.data._layout import BY_POSITION
 from segbench_lib.data._palettes import TAG_SETS
-from segbench_lib.pipeline._import import import_files
+from segbench_lib.records import import_files
 
 WALL = {"throughput", "target"}
 BUSY = {"signs": ["steal time"]}

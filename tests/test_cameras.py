@@ -7,7 +7,7 @@ import pytest
 from torch import nn
 
 from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.params._screen import Cameras
+from segbench_lib.params._sections import Cameras
 from segbench_lib.records._result import CameraProbe, Recipe
 from segbench_lib.training import _cameras
 from segbench_lib.training._clock import Clock

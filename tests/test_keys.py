@@ -236,8 +236,8 @@ def test_watching_a_build_finds_names_that_are_only_worked_out_then(tmp_path):
     write("project/net.py", "\n".join(lines))
     for name in ("project/vendor/blocks.py", "project/sizes.yaml", "far/w.ckpt", "far/fonts.json"):
         write(name, "")
-    code = "from segbench_lib.records._own_model import watch\n"
-    code += "print(watch(lambda: __import__('net').build()).model_dump_json())"
+    code = "from segbench_lib.records._own_model import watch_files\n"
+    code += "print(watch_files(lambda: __import__('net').build()).model_dump_json())"
     variables = {"WEIGHTS": f"{tmp_path}/far/w.ckpt", "CACHE": f"{tmp_path}/far/fonts.json", "PYTHONPATH": str(ROOT)}
     os.chdir("project")
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables)

@@ -11,7 +11,7 @@ from reading import PRICES, load, said, verdict
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.params._hardware import read_hardware
-from segbench_lib.pipeline._import import import_files
+from segbench_lib.records import import_files
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ from segbench_lib import InputError, analysis, data, params, training
 from segbench_lib.models import _weights, build_model
 from segbench_lib.models._build import examine
 from segbench_lib.params._load import parse_pairs
-from segbench_lib.records._keys import run_key
-from segbench_lib.records._settings import recorded
+from segbench_lib.records._keys import run_key, scalar_settings
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._provenance import installed_libraries, model_libraries, recorded_settings
 
@@ -86,7 +85,7 @@ def test_arguments_get_their_types_and_stay_with_their_model():
     pairs = [f"model={MODEL}", "model_args={a: 3, b: [1e-3, 0.5, True, none], c: b0, d: 010}", "first_weights=a.pt"]
     settings = params.load("smoke", parse_pairs([*pairs, "augment=zoom,flip", "class_weights=1,2"]))
     assert repr(settings.model_args) == "{'a': 3, 'b': [0.001, 0.5, True, None], 'c': 'b0', 'd': '010'}"
-    assert params.load("smoke", recorded(settings)) == settings == settings.changed(model=MODEL)
+    assert params.load("smoke", scalar_settings(settings)) == settings == settings.changed(model=MODEL)
     other = settings.changed(model="unet")
     assert (other.model_args, other.first_weights, other.augment) == (None, None, ["flip", "zoom"])
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import FORMATS, ROOT
 
 from segbench_lib import InputError, params
-from segbench_lib.params import _screen, _sections, _tune
+from segbench_lib.params import _sections, _tune
 from segbench_lib.params._hardware import read_hardware
 from segbench_lib.params._load import parse_pairs
 
@@ -143,7 +143,11 @@ def test_the_parameter_page_lists_every_key_with_its_default():
         )
     )
     sections = {"": params.Params, "sweep.": _sections.Sweep, "tune.": _tune.Tune, "cluster.": _sections.Cluster}
-    sections |= {"environments.DEVICE.": _sections.Environment, "screen.": _screen.Screen, "cameras.": _screen.Cameras}
+    sections |= {
+        "environments.DEVICE.": _sections.Environment,
+        "screen.": _sections.Screen,
+        "cameras.": _sections.Cameras,
+    }
     defaults = {
         prefix + key: field.default for prefix, model in sections.items() for key, field in model.model_fields.items()
     }

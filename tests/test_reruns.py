@@ -11,7 +11,7 @@ from test_keys import NET, cell, released, save, write
 from segbench_lib import InputError
 from segbench_lib._files import digest, write_json
 from segbench_lib.params import Params
-from segbench_lib.pipeline import _changes, _machine, _plan, _reruns, _retime, _stages
+from segbench_lib.pipeline import _changes, _plan, _reruns, _retime, _stages
 from segbench_lib.records import _folder
 from segbench_lib.records._keys import code_digest, run_key, sweep_key, tuning_key
 from segbench_lib.records._result import DataInfo, Environment
@@ -37,7 +37,7 @@ class Bench:
     def devices(self, on_cluster=False):
         if on_cluster:
             return {"cpu": {"torch": self.environment["versions"]["torch"], "is_elsewhere": True}}
-        return {"cpu": {"facts": _machine.facts_of(Environment(**self.environment))}}
+        return {"cpu": {"facts": _changes.facts_of(Environment(**self.environment))}}
 
     def settle(self, redo=False, on_cluster=False):
         _reruns.settle_runs(self.params, self.dataset, self.devices(on_cluster), redo)
@@ -187,7 +187,7 @@ def test_a_changed_machine_does_not_finish_what_the_old_one_began(bench):
     for name in begun:
         write(bench.folder / name, "")
     shutil.copy(FORMATS / "sweep_cpu.json", draft := bench.folder / f"checkpoints/sweep_cpu-{ending}.json")
-    _reruns.settle_sweep(bench.params, "cpu", {"facts": _machine.facts_of(Environment(**read(draft)["environment"]))})
+    _reruns.settle_sweep(bench.params, "cpu", {"facts": _changes.facts_of(Environment(**read(draft)["environment"]))})
     assert draft.exists()
     bench.environment["host_cores"] = 999
     bench.settle()

@@ -1,16 +1,13 @@
 """Typed settings, read from a profile and checked before any work starts."""
 
-from segbench_lib.params._data import DataSettings
 from segbench_lib.params._hardware import CARD_SLICE, HardwareTable, Price, read_hardware
 from segbench_lib.params._load import explain, load, parse_pairs, parse_yaml, read_yaml, restore_environments
 from segbench_lib.params._notebook import from_notebook
-from segbench_lib.params._saved import save_settings, saved_settings, settings_file, withhold_environments
-from segbench_lib.params._schema import MeasuringSettings, Params, TrainingSettings
-from segbench_lib.params._screen import Cameras
-from segbench_lib.params._sections import Environment, Job
-from segbench_lib.params._training import HUB, HUB_NAME
+from segbench_lib.params._saved import load_saved, save_settings, saved_settings, settings_file, withhold_environments
+from segbench_lib.params._schema import DataSettings, MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params._sections import Cameras, Environment, Job
 from segbench_lib.params._tune import Tune
 from segbench_lib.params._tune_check import check_tuning
-from segbench_lib.params._types import MachineName
+from segbench_lib.params._types import HUB, HUB_NAME, MachineName
 
 __all__ = ["Params", "from_notebook", "load"]

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from typing_extensions import Self
@@ -11,18 +11,13 @@ from typing_extensions import Self
 from segbench_lib._errors import InputError
 from segbench_lib._files import project_folder, shipped, shipped_folder
 from segbench_lib.params._load import explain, read_yaml
-from segbench_lib.params._types import Count, Positive, Settings
+from segbench_lib.params._types import Count, Positive, Settings, as_list
 
 HARDWARE_FORMAT = 2
 HOURS_A_YEAR = 8766
 # Part of a card, as drivers name it: "A100-SXM4-80GB MIG 1g.10gb", "GRID A100D-20C", "A10-4Q".
 CARD_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)
 Amount = Annotated[float, Field(ge=0)]
-
-
-def _one_or_more(value: Any) -> Any:
-    """Names hold commas of their own, so one text is never split."""
-    return [value] if isinstance(value, str) else value
 
 
 class _Priced(Settings):
@@ -33,7 +28,7 @@ class _Priced(Settings):
 
 class Card(_Priced):
     name: str
-    match: Annotated[list[Annotated[str, Field(pattern=r"[^\W_]")]], BeforeValidator(_one_or_more), Field(min_length=1)]
+    match: Annotated[list[Annotated[str, Field(pattern=r"[^\W_]")]], BeforeValidator(as_list), Field(min_length=1)]
     peak_tflops: dict[Literal["fp32", "tf32", "bf16", "fp16"], Positive] = {}
 
     @model_validator(mode="after")

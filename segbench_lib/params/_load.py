@@ -21,14 +21,14 @@ from segbench_lib._files import (
     shipped_folder,
     users_path,
 )
-from segbench_lib.params import _screen, _sections, _tune
+from segbench_lib.params import _sections, _tune
 from segbench_lib.params._schema import PROFILE_FORMAT, Params
 
 ENVIRONMENTS_FORMAT = 1
 MAX_FILE_BYTES = 2**20
 _SECTIONS: dict[str, type[BaseModel]] = {
-    "screen": _screen.Screen,
-    "cameras": _screen.Cameras,
+    "screen": _sections.Screen,
+    "cameras": _sections.Cameras,
     "sweep": _sections.Sweep,
     "tune": _tune.Tune,
     "space": _tune.Dimension,

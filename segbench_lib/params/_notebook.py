@@ -10,9 +10,8 @@ from typing import Any
 from segbench_lib._errors import InputError, suggest
 from segbench_lib._files import read_json
 from segbench_lib._interrupts import spare_imports
-from segbench_lib.params._data import DataSettings
 from segbench_lib.params._load import load, profile_path
-from segbench_lib.params._schema import MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params._schema import DataSettings, MeasuringSettings, Params, TrainingSettings
 
 _EVERY_NOTEBOOKS = ("profile", "overrides", "results", "workdir")
 _INJECTED = "# Parameters"  # how papermill's cell begins

@@ -1,11 +1,28 @@
-"""Settings that a profile gives in sections of their own: sweep, environments and cluster."""
+"""Settings that a profile gives in sections of their own: screen, cameras, sweep, environments and cluster."""
 
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
-from segbench_lib.params._types import Count, Line, ModelName, Positive, Settings, Several
+from segbench_lib.params._types import Count, Line, ModelName, Positive, Settings, Several, as_list
+
+
+def _frame_size(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{2,4}x[0-9]{2,4}", text) or not all(32 <= int(side) <= 8192 for side in text.split("x")):
+        raise ValueError("give HEIGHTxWIDTH, each from 32 to 8192, as in 1080x1920")
+    return text
+
+
+class Screen(Settings):
+    minutes: Annotated[float, Field(gt=0, le=1440)] = 10.0
+
+
+class Cameras(Settings):
+    count: Annotated[int, Field(ge=0, le=1024)] = 1  # 0 leaves the probe out
+    fps: Annotated[float, Field(ge=0.1, le=1000)] = 30.0
+    size: Annotated[str, AfterValidator(_frame_size)] | None = None  # None is the crop's
+    deadline_ms: Annotated[float, Field(gt=0, le=60_000)] = 100.0
 
 
 def _halves_four_times(text: str) -> str:
@@ -32,10 +49,6 @@ class Sweep(Settings):
     latency_limit_ms: Positive = 100.0
 
 
-def _lines(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _text(value: Any) -> Any:
     """A variable's value. A list is joined by commas, as CUDA_VISIBLE_DEVICES wants it."""
     if isinstance(value, list):
@@ -50,7 +63,7 @@ class Environment(Settings):
 
     python: Line | None = None
     variables: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, BeforeValidator(_text)]] = {}
-    setup: Annotated[list[str], BeforeValidator(_lines)] = []
+    setup: Annotated[list[str], BeforeValidator(as_list)] = []
 
 
 # Options that segbench sets from keys of its own, or on which its jobs depend.

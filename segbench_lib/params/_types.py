@@ -1,15 +1,22 @@
-"""Building blocks of the settings models."""
+"""The types of settings. Those of training also read the text that a record holds."""
 
+import contextlib
+import json
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from segbench_lib._errors import suggest
 
 T = TypeVar("T")
+MAX_LISTED = 1000  # seeds, and the values of any other list
 MODELS = ("unet", "unetpp", "segformer")
 FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+LOSSES = ("cross_entropy", "dice", "cross_entropy+dice")
+HUB = "hf:"
+HUB_NAME = re.compile(rf"{HUB}(?P<repository>[\w.-]+/[\w.-]+)(/(?P<file>[^@]+))?(@(?P<revision>[\w./-]+))?")
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
 
 
 class Settings(BaseModel):
@@ -22,16 +29,24 @@ def _split_commas(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def as_list(value: Any) -> Any:
+    """For texts that hold commas of their own, so that one is never split."""
+    return [value] if isinstance(value, str) else value
+
+
 def _no_repeats(values: list[Any]) -> list[Any]:
     if len(set(values)) < len(values):
         raise ValueError("a value is given twice")
     return values
 
 
-def _known_model(name: str) -> str:
-    if name not in MODELS and not FUNCTION.fullmatch(name):
-        raise ValueError(f"it is no built-in model, nor package.module:function. {suggest(name, MODELS)}")
-    return name
+def _built_in_or_own(kind: str, built_in: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in built_in and not FUNCTION.fullmatch(name):
+            raise ValueError(f"it is no built-in {kind}, nor package.module:function. {suggest(name, built_in)}")
+        return name
+
+    return AfterValidator(check)
 
 
 def _one_line(text: str) -> str:
@@ -41,11 +56,74 @@ def _one_line(text: str) -> str:
 
 
 Line = Annotated[str, AfterValidator(_one_line)]
-ModelName = Annotated[str, AfterValidator(_known_model)]
+ModelName = Annotated[str, _built_in_or_own("model", MODELS)]
 # Written as [a, b], as a,b or as one value.
-Several = Annotated[list[T], Field(min_length=1), BeforeValidator(_split_commas), AfterValidator(_no_repeats)]
+Several = Annotated[
+    list[T], Field(min_length=1, max_length=MAX_LISTED), BeforeValidator(_split_commas), AfterValidator(_no_repeats)
+]
 Count = Annotated[int, Field(ge=1, le=1_000_000)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Side = Annotated[int, Field(ge=32, le=8192)]
 Positive = Annotated[float, Field(gt=0)]
 MachineName = Annotated[str, Field(min_length=1, max_length=60, pattern=r"^[^\x00-\x1f]+$")]
+
+
+def _typed(value: Any) -> Any:
+    """A profile's scalars arrive as text, and a builder has no schema that would say what they are."""
+    if isinstance(value, dict):
+        return {name: _typed(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", value):
+        return int(value)
+    if re.fullmatch(r"-?([0-9]+\.[0-9]*|\.[0-9]+|[0-9](?=[eE]))([eE][-+]?[0-9]{1,2})?", value):
+        return float(value)
+    return _WORDS.get(value.lower(), value)
+
+
+def _arguments(value: Any) -> Any:
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    if value is not None and not isinstance(value, dict):
+        raise ValueError("give names with values, as in model_args.depth=3")
+    return _typed(value) or None
+
+
+def _numbers_or(word: str, value: Any) -> Any:
+    if value is None or value == word:
+        return value
+    try:
+        return [float(part) for part in (value.split(",") if isinstance(value, str) else value)]
+    except (TypeError, ValueError):
+        raise ValueError(f"give '{word}', or a list of numbers") from None
+
+
+def _normalisation(value: Any) -> Any:
+    value = _numbers_or("imagenet", value)
+    if isinstance(value, list) and (len(value) != 6 or min(value[3:]) <= 0 or not all(abs(x) <= 1 for x in value)):
+        raise ValueError("give three means and then three deviations above 0, for levels from 0 to 1")
+    return value
+
+
+def _class_weights(value: Any) -> Any:
+    value = _numbers_or("balanced", value)
+    if isinstance(value, list) and not (any(value) and all(x == 0 or 1e-3 <= x <= 1e6 for x in value)):
+        raise ValueError("each weight must be 0, or from 0.001 to 1,000,000, and not all may be 0")
+    return value
+
+
+def _weights_source(text: str) -> str:
+    if "://" in text or text.startswith(HUB) and not HUB_NAME.fullmatch(text):
+        raise ValueError(f"give a file, or {HUB}owner/name, which /FILE and @REVISION may follow")
+    return text
+
+
+ModelArguments = Annotated[dict[str, JsonValue] | None, BeforeValidator(_arguments)]
+WeightsSource = Annotated[Line, BeforeValidator(str), Field(min_length=1), AfterValidator(_weights_source)]
+Normalisation = Annotated[Literal["imagenet"] | list[float] | None, BeforeValidator(_normalisation)]
+ClassWeights = Annotated[Literal["balanced"] | list[float] | None, BeforeValidator(_class_weights)]
+LossName = Annotated[str, _built_in_or_own("loss", LOSSES)]
+Augmentations = Annotated[Several[Literal["flip", "vertical_flip", "zoom", "colour"]], AfterValidator(sorted)]

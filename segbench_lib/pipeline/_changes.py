@@ -1,14 +1,16 @@
-"""Noting what each key rests on, and naming what has changed since a record was made."""
+"""Naming what has changed since a record was made: the parts of its key, or the machine's hardware and software."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from segbench_lib._errors import some
+from segbench_lib._errors import InputError, some
+from segbench_lib._files import from_project
 from segbench_lib.params import DataSettings, Params
 from segbench_lib.pipeline._environments import ask
 from segbench_lib.records import (
     Basis,
+    Environment,
     KeyNotes,
     Result,
     SweepRecord,
@@ -17,11 +19,13 @@ from segbench_lib.records import (
     editing_notes,
     read_notes,
     same_method,
-    shown,
 )
 
 Record = Result | SweepRecord | TuningRecord
 _CUTTING = DataSettings.model_fields.keys() - {"crop_height", "crop_width"}  # a sweep's key holds these two
+Facts = dict[str, Any]  # by the names that messages use; None where it is not known
+_HOST = ("the host's processor", "the host's core count", "the system")
+_HARDWARE = ("the hardware", *_HOST)
 
 
 def key_of(record: Record) -> str:
@@ -111,6 +115,45 @@ def _adopt(basis: Basis, notes: KeyNotes, records: Sequence[Record]) -> None:
     # That release did not look at these files, so their dates are all there is to go by.
     made_s = datetime.fromisoformat(made_at[key]).timestamp() + 1 if made_at.get(key) else float("inf")
     if newer := [path for path in basis.files_unknown_to_first_release() if path.stat().st_mtime > made_s]:
-        notes.parts[key] = _parts(basis) | {f"file {shown(path)}": "older" for path in newer}
+        notes.parts[key] = _parts(basis) | {f"file {from_project(path)}": "older" for path in newer}
     elif key != basis.key:
         notes.adopted[basis.own_key] = basis.key = key
+
+
+def facts_of(environment: Environment) -> Facts:
+    values = (environment.hardware, environment.host_cpu, environment.host_cores, environment.system)
+    versions = {name: version for name, version in environment.versions.items() if name != "segbench"}
+    return dict(zip(_HARDWARE, values, strict=True)) | {"the driver": environment.driver} | versions
+
+
+def facts_here(params: Params, device: str, found: dict[str, Any]) -> Facts:
+    """Opens the device once a command. A login node knows no more than the version of torch."""
+    if "facts" not in found:
+        found["facts"] = {"the hardware": found.get("hardware"), "torch": found.get("torch")}
+        if not found.get("is_elsewhere"):
+            try:
+                found["facts"] = facts_of(Environment(**ask(params, device, "environment")))
+            except InputError as error:
+                print(f"Could not check whether the driver of {device} has changed: {error}", flush=True)
+    return found["facts"]
+
+
+def is_complete(facts: Facts) -> bool:
+    return "the driver" in facts
+
+
+def host_of(facts: Facts) -> Facts:
+    return {name: facts.get(name) for name in _HOST}
+
+
+def differences(before: Facts, now: Facts) -> list[str]:
+    return [f"{name} changed from {before[name]} to {now[name]}" for name in _differing(before, now)]
+
+
+def is_same_machine(before: Facts, now: Facts) -> bool:
+    """Whatever its software."""
+    return not set(_differing(before, now)) & set(_HARDWARE)
+
+
+def _differing(before: Facts, now: Facts) -> list[str]:
+    return [name for name in before if None not in (before[name], now.get(name)) and before[name] != now[name]]

@@ -10,7 +10,7 @@ from segbench_lib._files import locked
 from segbench_lib._units import duration, plural
 from segbench_lib.data import check_exists
 from segbench_lib.params import Params, check_tuning, read_hardware, save_settings
-from segbench_lib.pipeline import _devices, _plan, _queue, _reruns, _retime, _slurm, _stages, _tune
+from segbench_lib.pipeline import _devices, _plan, _reruns, _retime, _slurm, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._forecast import Forecast, has_screenings, how_to_screen
 from segbench_lib.pipeline._render import render
@@ -100,7 +100,7 @@ def _own_folder(params: Params, stages: list[str]) -> Iterator[None]:
         raise InputError(f"Cannot create {params.results_folder}: {error.strerror}. Give another --workdir.") from None
     busy = f"Another segbench command is running in {params.results_folder}. Wait for it, or give another --workdir."
     with locked(params.results_folder / ".lock", 0, busy):
-        _queue.refuse_if_queued(params)
+        _slurm.refuse_if_queued(params)
         start_notes(params.results_folder)
         for stage in stages:
             save_settings(params, stage)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from segbench_lib._errors import InputError, suggest
-from segbench_lib.params import Params
+from segbench_lib.params import Params, load
 from segbench_lib.pipeline._environments import ask, python_command
 
 Findings = dict[str, dict[str, Any]]
@@ -58,6 +58,24 @@ def choose(params: Params, *also_needed: str) -> Findings:
         if found["cards"] is not None and max(params.cards) > found["cards"]:
             raise InputError(f"cards={max(params.cards)}, but {name} has only {found['cards']} here.")
     return usable
+
+
+def choose_screening(
+    profile: str | None, overrides: dict[str, Any], workdir: str | None
+) -> tuple[str | None, Params, Findings]:
+    """A screening's profile, settings and devices. With no profile named, a card gets the full size."""
+    params = load("quick" if profile is None else profile, overrides, workdir)
+    if params.cluster:
+        raise InputError(
+            "A screening runs where it is started. Start it on a node with a card, with --set cluster=none."
+        )
+    devices = choose(params)
+    if profile is None and set(devices) != {"cpu"}:
+        profile = "full"
+        params = load(profile, overrides, workdir)
+        if params.skip_cpu and not params.devices:
+            devices.pop("cpu", None)
+    return profile, params, devices
 
 
 def _choose_for_cluster(params: Params, *also_needed: str) -> Findings:

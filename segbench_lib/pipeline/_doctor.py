@@ -21,7 +21,7 @@ from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import look_for
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._ranks import _free_port
-from segbench_lib.records import Scrubber, now
+from segbench_lib.records import Scrubber, utc_now
 
 DOCTOR_FORMAT = 1
 DEVICE_S = 460.0  # for all checks of one device
@@ -49,7 +49,13 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
         passed = all(check["outcome"] in ("passed", "skipped") for check in checks)
         devices.append(entry | {"passed": passed, "environment": examination.environment, "checks": checks})
     passed = all(device["passed"] is not False for device in devices)
-    report = {"format": DOCTOR_FORMAT, "passed": passed, "full": full, "segbench": __version__, "finished_at": now()}
+    report = {
+        "format": DOCTOR_FORMAT,
+        "passed": passed,
+        "full": full,
+        "segbench": __version__,
+        "finished_at": utc_now(),
+    }
     report["devices"] = _without_private_details(devices, Scrubber(params))
     if full:
         path = params.workdir / "report" / "doctor.json"

@@ -4,10 +4,13 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import NonNegativeFloat
+
 from segbench_lib.params import Params
-from segbench_lib.records import Launch, Planning, crops_at_once
+from segbench_lib.records import Launch, Planning, Stored, read_if_sound
 
 # As the training package has them. The pipeline cannot import it, so a test compares the two.
 LEAST_QUERIES, MOST_QUERIES, WARM_UP_QUERIES = 10, 1000, 10
@@ -16,6 +19,33 @@ _CANDIDATES = 4
 _SWEEP_LARGEST_BATCH = {"cpu": 64, "accelerator": 512}
 _SWEEP_SCALES = (0.5, 1, 1.5, 2)
 _SWEEP_CHANGES = 7  # of precision, layout and so on
+SCREENING_CLASSES = 20  # of the generated frames
+OVERHEADS_FORMAT = 1
+OVERHEADS = Path("screening", "overheads.json")
+
+
+class Overheads(Stored):
+    """What a command costs on this machine around its launches."""
+
+    format: int = OVERHEADS_FORMAT
+    start_s: NonNegativeFloat = 0.0  # until the first kernel is started
+    kernel_s: NonNegativeFloat = 0.0  # a kernel's start, imports and end
+    render_s: NonNegativeFloat = 0.0
+
+
+def read_overheads(folder: Path) -> Overheads:
+    return read_if_sound(folder / OVERHEADS, Overheads) or Overheads()
+
+
+def screenings(folder: Path) -> dict[Path, Launch]:
+    """Those of a results folder, its own and the imported."""
+    paths = sorted([*folder.glob("screen_*.json"), *folder.glob("imported/launch_*.json")])
+    launches = {path: read_if_sound(path, Launch) for path in paths}
+    return {path: launch for path, launch in launches.items() if launch and launch.purpose == "screening"}
+
+
+def crops_at_once(launch: Launch) -> int:
+    return math.ceil(launch.timing.batch_size / int(launch.params.get("accumulate") or 1))
 
 
 class Size(NamedTuple):

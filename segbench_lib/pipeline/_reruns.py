@@ -10,9 +10,9 @@ from segbench_lib._files import read_json, write_json
 from segbench_lib._units import plural
 from segbench_lib.data import Dataset
 from segbench_lib.params import Params
-from segbench_lib.pipeline import _changes, _machine
+from segbench_lib.pipeline import _changes
+from segbench_lib.pipeline._changes import Facts
 from segbench_lib.pipeline._devices import Findings
-from segbench_lib.pipeline._machine import Facts
 from segbench_lib.pipeline._plan import Planned, plan
 from segbench_lib.pipeline._shelf import Item, Shelf, retimings
 from segbench_lib.records import (
@@ -97,8 +97,8 @@ def settle_sweep(params: Params, device: str, found: dict[str, Any], redo: bool 
         shelf.redo(folder / f"{name}.json", *drafts)
     for path in drafts:
         draft = read_if_sound(path, SweepRecord)
-        if draft is None or _machine.differences(
-            _machine.facts_of(draft.environment), _machine.facts_here(params, device, found)
+        if draft is None or _changes.differences(
+            _changes.facts_of(draft.environment), _changes.facts_here(params, device, found)
         ):
             set_aside(path)
     shelf.tell()
@@ -174,7 +174,7 @@ def _judge(item: Item, basis: Basis) -> None:
 def _facts_here(params: Params, items: list[Item], devices: Findings) -> dict[str, Facts]:
     """Only a device with work that may stand is worth opening."""
     names = {item.device for item in items if not item.change} & devices.keys()
-    return {name: _machine.facts_here(params, name, devices[name]) for name in sorted(names)}
+    return {name: _changes.facts_here(params, name, devices[name]) for name in sorted(names)}
 
 
 def _new_environment(params: Params, item: Item, basis: Basis, here: dict[str, Facts]) -> dict[str, Any]:
@@ -182,13 +182,13 @@ def _new_environment(params: Params, item: Item, basis: Basis, here: dict[str, F
     changes: dict[str, Any] = {}
     if same_method(item.record.environment.code) != basis.code:  # the first release's digest of the same files
         changes["code"] = basis.code
-    facts = here.get(item.device) or _machine.host_of(next(iter(here.values()), {}))
-    if item.path.parent != params.results_folder and not _machine.is_complete(facts):
+    facts = here.get(item.device) or _changes.host_of(next(iter(here.values()), {}))
+    if item.path.parent != params.results_folder and not _changes.is_complete(facts):
         standing = read_if_sound(item.path_in(params.results_folder), type(item.record))
         if standing is None:
             return changes
-        facts = _machine.facts_of(standing.environment)
-    if not item.stranger and _machine.is_same_machine(item.facts, facts):
+        facts = _changes.facts_of(standing.environment)
+    if not item.stranger and _changes.is_same_machine(item.facts, facts):
         changes["machine"] = params.machine
     return changes
 

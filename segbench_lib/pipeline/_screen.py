@@ -14,23 +14,19 @@ from segbench_lib.pipeline import _changes, _stages
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import OutOfTime, execute
+from segbench_lib.pipeline._pace import OVERHEADS, SCREENING_CLASSES, Overheads, read_overheads, screenings
 from segbench_lib.pipeline._render import render
 from segbench_lib.records import (
-    CLASSES,
-    OVERHEADS,
     SCREEN,
     TRAIN,
     Launch,
-    Overheads,
     code_digest,
     next_launch,
-    now,
     read_if_sound,
-    read_overheads,
     screen_key,
     screen_name,
-    screenings,
     set_aside,
+    utc_now,
 )
 
 # Whether no more launches are wanted by the entrants that have had one since a time. The analysis answers it.
@@ -82,8 +78,8 @@ class Screen:
 
     def run(self, is_settled: IsSettled, redo: bool = False) -> bool:
         """Launch, report, and say what was left out. False where an entrant has no figures."""
-        since = now()
-        _changes.watch_models(self._params, TRAIN, self._params.models, CLASSES, self._entrants[0].device)
+        since = utc_now()
+        _changes.watch_models(self._params, TRAIN, self._params.models, SCREENING_CLASSES, self._entrants[0].device)
         self._set_aside_earlier(redo)
         rounds, settled = 0, False
         while not settled and self._round(rounds):

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from segbench_lib._errors import some
 from segbench_lib._files import digest
-from segbench_lib.pipeline import _machine
-from segbench_lib.pipeline._changes import finished_at
-from segbench_lib.pipeline._machine import Facts
+from segbench_lib.pipeline import _changes
+from segbench_lib.pipeline._changes import Facts, finished_at
 from segbench_lib.records import Result, SweepRecord, device_slug, new_superseded, read_if_sound, set_aside
 
 _REDONE = "-redone"
@@ -31,7 +30,7 @@ class Item:
 
     @property
     def facts(self) -> Facts:
-        return _machine.facts_of(self.record.environment)
+        return _changes.facts_of(self.record.environment)
 
     def path_in(self, folder: Path) -> Path:
         return folder / (f"results_{self.name}.json" if isinstance(self.record, Result) else f"{self.name}.json")
@@ -96,7 +95,7 @@ class Shelf:
             if item.path.parent == self.folder:
                 continue
             facts = here.get(item.device, {})
-            is_known, is_baseline = _machine.is_complete(facts), self._lies_in(item, "baseline")
+            is_known, is_baseline = _changes.is_complete(facts), self._lies_in(item, "baseline")
             if not is_known and item.name in standing:  # on a cluster, the newest run says what the nodes have
                 facts = standing[item.name].facts
             if changes := self._differences(item, facts):
@@ -111,7 +110,7 @@ class Shelf:
 
     def _differences(self, item: Item, facts: Facts) -> list[str]:
         named = [f"made on the machine '{item.stranger}'"] if item.stranger and facts else []
-        return named + _machine.differences(item.facts, facts)
+        return named + _changes.differences(item.facts, facts)
 
     def _keep_as_baseline(self, item: Item, changes: list[str]) -> None:
         target = self._baseline_of(item)

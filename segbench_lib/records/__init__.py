@@ -3,21 +3,14 @@
 from typing import TYPE_CHECKING
 
 from segbench_lib._lazy import on_first_use
-from segbench_lib.records._bundle import PARTS_TYPE, PRIVATE, Bundle, pack_bundle, shared_settings, unpack_bundle
-from segbench_lib.records._contents import (
-    KINDS,
-    Contents,
-    is_baseline,
-    machine_of,
-    parse_record,
-    read_folder,
-    record_identity,
-)
+from segbench_lib.records._bundle import PARTS_TYPE, pack_bundle, shared_settings
 from segbench_lib.records._folder import (
+    Contents,
     device_slug,
+    is_baseline,
     new_superseded,
     next_launch,
-    now,
+    read_folder,
     read_if_sound,
     read_record,
     read_result,
@@ -25,25 +18,31 @@ from segbench_lib.records._folder import (
     run_name,
     screen_name,
     set_aside,
+    utc_now,
     validate_record,
     write_record,
 )
+from segbench_lib.records._import import import_files
 from segbench_lib.records._judging import gain, gain_over_default, is_shown, misses, pick_winner, typical_cost
-from segbench_lib.records._key_notes import KeyNotes, editing_notes, read_notes, start_notes
 from segbench_lib.records._keys import (
     PACE_FREE_SETTINGS,
     Basis,
+    KeyNotes,
     code_digest,
+    editing_notes,
+    read_notes,
     run_basis,
     run_key,
     same_method,
+    scalar_settings,
     screen_key,
+    start_notes,
     sweep_basis,
     sweep_key,
     tuning_basis,
     tuning_key,
 )
-from segbench_lib.records._own_model import Watched, imported_packages, model_files, shown, watch
+from segbench_lib.records._own_model import Watched, imported_packages, model_files, watch_files
 from segbench_lib.records._privacy import Scrubber, map_texts
 from segbench_lib.records._published import PublishedRun
 from segbench_lib.records._result import (
@@ -82,8 +81,6 @@ from segbench_lib.records._result import (
     TimedEpoch,
     Timing,
 )
-from segbench_lib.records._screenings import CLASSES, OVERHEADS, Overheads, crops_at_once, read_overheads, screenings
-from segbench_lib.records._settings import recorded
 from segbench_lib.records._steps import NOTEBOOKS, SCREEN, SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.records._sweep import NEEDS_NEW_PROCESS, Part, Point, SweepRecord
 from segbench_lib.records._tuning import (

@@ -16,7 +16,7 @@ import yaml
 from segbench_lib._errors import InputError
 from segbench_lib._files import MAX_TEXT_BYTES, check_format
 from segbench_lib.params import HardwareTable, MeasuringSettings, Params, TrainingSettings, load, saved_settings
-from segbench_lib.records._contents import Contents
+from segbench_lib.records._folder import Contents
 from segbench_lib.records._privacy import map_texts
 from segbench_lib.records._result import Result
 

@@ -1,19 +1,22 @@
 """What makes two runs the same experiment: equal settings, data, method, steps and model. See docs/reruns.md."""
 
+import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from segbench_lib._files import digest, project_folder
+from segbench_lib._files import digest, from_project, locked, project_folder, write_json
 from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.records import _first_release
-from segbench_lib.records._key_notes import KeyNotes, read_notes
-from segbench_lib.records._own_model import file_digest, model_files, shown, with_loss
+from segbench_lib.records._folder import read_if_sound
+from segbench_lib.records._own_model import Watched, file_digest, model_files, with_loss
 from segbench_lib.records._privacy import map_texts
+from segbench_lib.records._result import Stored
 from segbench_lib.records._steps import NOTEBOOKS, SWEEP, TRAIN, TUNE, Notebook
 
 # Raise one when a release changes what that notebook measures, and say how in docs/reruns.md. Nothing else in the
@@ -31,6 +34,39 @@ PACE_FREE_SETTINGS = (
 )
 _FIRST_METHOD = "method 1"
 _SWEPT_SETTINGS = ("model", "width", "batch_size", "optimizer", "workers", "compile")
+KEY_NOTES_FORMAT = 1
+_NOTES_FILE = "keys.json"
+
+
+class KeyNotes(Stored):
+    """`keys.json`: what each key of a results folder rests on, so that a change can be named."""
+
+    format: int = KEY_NOTES_FORMAT
+    parts: dict[str, dict[str, Any]] = {}  # by key
+    watched: dict[str, dict[str, Watched]] = {}  # by notebook, then by model
+    from_first_release: bool = False
+    adopted: dict[str, str] = {}  # today's key, and the first release's that stands for it in this folder
+    machines: list[str] = []  # the names that commands in this folder have given their machine
+
+
+def read_notes(folder: Path) -> KeyNotes:
+    notes = read_if_sound(folder / _NOTES_FILE, KeyNotes)
+    return notes or KeyNotes(from_first_release=any(folder.glob("params_*.yaml")))
+
+
+def start_notes(folder: Path) -> None:
+    """Call it before saving a command's settings, which alone are the mark of the first release."""
+    with editing_notes(folder):
+        pass
+
+
+@contextmanager
+def editing_notes(folder: Path) -> Iterator[KeyNotes]:
+    path = folder / _NOTES_FILE
+    with locked(folder / ".keys.lock", 120, f"Another process is still writing {path}."):
+        notes = read_notes(folder)
+        yield notes
+        write_json(path, notes.model_dump(mode="json"))
 
 
 def run_key(params: Params, data_fingerprint: str, notebook: str = TRAIN) -> str:
@@ -89,7 +125,7 @@ class Basis:
 
     def parts(self) -> dict[str, Any]:
         steps = self.notebook.digest if self.notebook.is_edited else None
-        files = {f"file {shown(path)}": content for path, content in self.files.items()}
+        files = {f"file {from_project(path)}": content for path, content in self.files.items()}
         return self.settings | {"method": METHODS[self.notebook_name], f"steps {self.notebook_name}": steps} | files
 
     def first_release_keys(self) -> list[str]:
@@ -165,3 +201,25 @@ def _code(notebook: Notebook, files: dict[Path, str]) -> str:
     if files:  # by name and not by path, so that two machines agree
         parts.append(f"model {digest(sorted((path.name, content) for path, content in files.items()))}")
     return ", ".join(parts)
+
+
+def scalar_settings(params: Params) -> dict[str, Any]:
+    """As a record holds them: scalars that name no folder, and are equal wherever the experiment is."""
+    values = params.pick(TrainingSettings, MeasuringSettings)
+    for name in ("model_args", "first_weights"):
+        values[name] = map_texts(_without_path, values[name])
+    return {name: _scalar(value) for name, value in values.items()}
+
+
+def _without_path(value: str) -> str:
+    path = project_folder() / os.path.expanduser(value)  # noqa: PTH111 (os.path accepts any text)
+    if os.path.isfile(path):  # noqa: PTH113
+        return f"file {file_digest(path)}"
+    is_path = value.startswith(("/", "~", "../")) or "/" in value and os.path.isdir(path)  # noqa: PTH112
+    return f"path ending in {path.name}" if is_path else value
+
+
+def _scalar(value: Any) -> Any:
+    if isinstance(value, dict):
+        return json.dumps(value, sort_keys=True, ensure_ascii=False)
+    return ",".join(map(str, value)) if isinstance(value, list) else value

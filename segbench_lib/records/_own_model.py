@@ -1,7 +1,7 @@
 """The files behind a user's model, `package.module:function`: its code, what that imports, and its weights.
 
 Reading the source finds most of them, and needs no torch. Names that are only worked out while the model is built
-are found by `watch`, in a process of its own.
+are found by `watch_files`, in a process of its own.
 """
 
 import ast
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError
-from segbench_lib._files import PACKAGE, digest, project_folder
+from segbench_lib._files import PACKAGE, digest, from_project, project_folder
 from segbench_lib.records._result import Stored
 from segbench_lib.records._syntax import outline, parse
 
@@ -76,11 +76,7 @@ def file_digest(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def shown(path: Path) -> str:
-    return str(path.relative_to(project_folder()) if path.is_relative_to(project_folder()) else path)
-
-
-def watch(build: Callable[[], object]) -> Watched:
+def watch_files(build: Callable[[], object]) -> Watched:
     """The user's files that `build` imports or reads. The hook cannot be taken off, so the process should end."""
     read: set[Path] = set()
     written: set[Path] = set()
@@ -115,7 +111,7 @@ def watch(build: Callable[[], object]) -> Watched:
         if path.suffix in _WEIGHTS or path.suffix != ".pyc" and any(map(path.is_relative_to, homes))
     }
     files = [path for path in sources | inputs if path.is_file() and not _is_library(path.parent)]
-    return Watched(search_path=_search_path(), files=sorted(map(shown, files)))
+    return Watched(search_path=_search_path(), files=sorted(map(from_project, files)))
 
 
 class _Reader:
@@ -196,7 +192,7 @@ class _Reader:
 
 def _search_path() -> list[str]:
     folders = dict.fromkeys([project_folder(), *(project_folder() / entry for entry in sys.path)])
-    return [shown(folder) for folder in folders if folder == project_folder() or not _is_library(folder)]
+    return [from_project(folder) for folder in folders if folder == project_folder() or not _is_library(folder)]
 
 
 def _is_library(folder: Path) -> bool:

@@ -1,9 +1,7 @@
 """The study's own `results_*.json` files, as `segbench import` accepts them. They are kept unchanged."""
 
-from pathlib import Path
 from typing import Any
 
-from segbench_lib.records._folder import validate_record
 from segbench_lib.records._result import Amount, Positive, Share, Stored
 
 
@@ -72,7 +70,3 @@ def is_published(content: Any) -> bool:
     return (
         isinstance(content, dict) and "format" not in content and bool({"test_metrics", "model_info"} & content.keys())
     )
-
-
-def as_published(path: Path, content: Any) -> PublishedRun:
-    return validate_record(path, content, PublishedRun)

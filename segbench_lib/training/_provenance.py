@@ -16,7 +16,7 @@ from segbench_lib._host import core_count
 from segbench_lib.devices import Device, processor_name, tool_output
 from segbench_lib.models import weights_file
 from segbench_lib.params import Params
-from segbench_lib.records import Environment, imported_packages, recorded
+from segbench_lib.records import Environment, imported_packages, scalar_settings
 
 _PACKAGES = ("numpy", "pillow", "triton", "habana-torch-plugin")
 
@@ -52,7 +52,7 @@ def recorded_settings(params: Params) -> dict[str, Any]:
     """First weights from a hub count by their content too, since a name there may come to stand for others."""
     if params.first_weights:
         params = params.changed(first_weights=str(weights_file(params.first_weights)))
-    return recorded(params)
+    return scalar_settings(params)
 
 
 def model_libraries(params: Params, network: nn.Module) -> dict[str, str]:

@@ -27,9 +27,9 @@ from segbench_lib.records import (
     TimedEpoch,
     Timing,
     code_digest,
-    now,
     run_key,
     run_name,
+    utc_now,
 )
 from segbench_lib.training import _probes, _recipes
 from segbench_lib.training._clock import Clock, added
@@ -241,7 +241,7 @@ class Steps:
         parts_s, times = self._parts_s(), found.step_times
         identity = {"device": device.name, "recipe": self._recipe_name, "seed": job.seed}
         return {
-            "run": Identity(name=self.name, cards=job.team.size, key=self._key, finished_at=now(), **identity),
+            "run": Identity(name=self.name, cards=job.team.size, key=self._key, finished_at=utc_now(), **identity),
             "params": self._settings | identity,
             "recipe": self.recipe,
             "candidates": self._candidates,

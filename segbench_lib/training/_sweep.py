@@ -26,9 +26,9 @@ from segbench_lib.records import (
     SweepRecord,
     code_digest,
     device_slug,
-    now,
     read_record,
     sweep_key,
+    utc_now,
 )
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._console import progress_bar
@@ -111,7 +111,7 @@ class Sweep:
             if _is_due(point, self._params.sweep.repeats):
                 raise InputError(f'The {point.part} part was stopped. Run sweep.measure("{point.part}") again first.')
         with uninterrupted():
-            self._record.finished_at = now()
+            self._record.finished_at = utc_now()
             file_record(self._path, self._record, self._say)
             self._draft.unlink(missing_ok=True)
 

@@ -23,11 +23,11 @@ from segbench_lib.records import (
     Trial,
     TuningRecord,
     derived_target,
-    now,
     pick_winner,
     read_if_sound,
     set_aside,
     tuning_key,
+    utc_now,
     validate_record,
     write_journal,
     write_record,
@@ -143,7 +143,7 @@ class Search:
         searched = _sensitivity.searched(self._space, trials)
         record = TuningRecord(
             key=self._key,
-            finished_at=now(),
+            finished_at=utc_now(),
             data_name=self._data.name,
             data_origin=self._data.origin,
             data_fingerprint=self._data.fingerprint,

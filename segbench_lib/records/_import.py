@@ -11,13 +11,9 @@ from segbench_lib._errors import InputError, some
 from segbench_lib._files import read_json, write_bytes, write_json
 from segbench_lib._units import plural
 from segbench_lib.params import HardwareTable, MachineName, Params, explain, parse_yaml, saved_settings, settings_file
-from segbench_lib.records import (
+from segbench_lib.records._bundle import PRIVATE, Bundle, unpack_bundle
+from segbench_lib.records._folder import (
     KINDS,
-    PRIVATE,
-    Bundle,
-    Launch,
-    Measured,
-    Result,
     is_baseline,
     machine_of,
     parse_record,
@@ -25,8 +21,8 @@ from segbench_lib.records import (
     record_files,
     record_identity,
     set_aside,
-    unpack_bundle,
 )
+from segbench_lib.records._result import Launch, Measured, Result
 
 _REPORTS = (".html", ".htm", ".zip")
 
