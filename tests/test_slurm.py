@@ -122,7 +122,7 @@ def test_waiting_sees_hidden_partitions_and_spares_the_controller(submit, monkey
     monkeypatch.setenv("SQUEUE_PARTITION", "another")
     assert _slurm.active_jobs(submit.settings) == {"1": "running"}
     pauses = []
-    monkeypatch.setattr(_slurm, "active_jobs", lambda _: sum(pauses) < 3600)
+    monkeypatch.setattr(_slurm, "active_jobs", lambda _: {"1": "running"} if sum(pauses) < 3600 else {})
     monkeypatch.setattr("time.sleep", pauses.append)
     _slurm._wait(submit.settings)
     assert len(pauses) < 100 and max(pauses) == 60
