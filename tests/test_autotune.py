@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +11,7 @@ import pytest
 import torch
 from torch._inductor.exc import TritonMissing
 
-from segbench_lib import RunError, params
+from segbench_lib import InputError, RunError, params
 from segbench_lib._files import write_json
 from segbench_lib.models import build_model
 from segbench_lib.records._result import Candidate, Recipe
@@ -42,10 +44,11 @@ def search(cpu, generated, tmp_path, monkeypatch):
         step_ms = 1000 - 100 * recipe.skip_bias * recipe.channels_last - 200 * bool(recipe.compiler)
         return Candidate(recipe=recipe, step_ms=step_ms, inference_ms=step_ms / 3)
 
-    def run(**overrides):
+    def run(network=None, **overrides):
         run.tried = []
         settings = params.load("smoke", {"compile": "auto", "autotune": "auto", **overrides}, tmp_path)
-        return _recipes.autotune(cpu, Team(), build_model("unet", 3, 2), generated, settings, "0" * 16, None)
+        network = network or build_model("unet", 3, 2)
+        return _recipes.autotune(cpu, Team(), network, generated, settings, "0" * 16, None)
 
     run.errors = {}
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
@@ -54,8 +57,7 @@ def search(cpu, generated, tmp_path, monkeypatch):
 
 
 def test_autotuning_is_the_default_everywhere():
-    card = SimpleNamespace(kind="accelerator")
-    assert [_recipes.wants_autotune(card, params.Params(autotune=value)) for value in ("auto", "off")] == [True, False]
+    assert all(params.load(name).autotune != "off" for name in ("quick", "full"))
 
 
 def test_the_choice_is_kept_for_the_machine_and_the_shape(search, cpu, monkeypatch):
@@ -95,6 +97,40 @@ def test_a_candidate_that_spoils_the_device_is_passed_over_at_the_next_start(sea
     with pytest.raises(RunError, match="Start again"):
         search()
     assert [one.problem for one in search()] == ["raised RuntimeError", None, None] and len(search.tried) == 2
+
+
+def test_a_candidate_that_kills_the_process_twice_is_passed_over(search, monkeypatch):
+    unlink, search.errors = Path.unlink, {"stock": SystemExit()}
+    for _ in range(2):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            # A killed process clears nothing up.
+            patch.setattr(Path, "unlink", lambda path, **named: "stock" in search.tried or unlink(path, **named))
+            search()
+    assert [one.problem for one in search()] == [None, None, "the process was killed here twice"]
+
+
+def test_interrupts_are_not_taken_for_deaths(search):
+    search.errors = {"stock": KeyboardInterrupt()}
+    for _ in range(3):
+        with pytest.raises(KeyboardInterrupt):
+            search()
+
+
+def test_a_second_job_does_not_search_beside_the_first(search, tmp_path, monkeypatch):
+    search()
+    hold = "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX); print(); input()"
+    command = [sys.executable, "-uc", hold, next(tmp_path.rglob("candidates-*.lock"))]
+    monkeypatch.setattr(_recipes, "_LOCK_WAIT_S", 0)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        first.stdout.readline()
+        with pytest.raises(InputError, match="still timing"):
+            search()
+        first.communicate(b"\n")
+
+
+def test_a_network_without_rewrites_is_timed_once_a_setting_and_not_called_rewritten(search):
+    search(torch.nn.Conv2d(3, 3, 1))
+    assert search.tried == ["stock", "fp32, channels first"]
 
 
 def test_what_was_recorded_for_a_candidate_is_let_go(search, cpu, monkeypatch):

@@ -23,9 +23,9 @@ FORWARD_MS = 1e6  # what the stand-in charges for a forward pass
 GAUDI = {"PYTHONPATH": os.pathsep.join([str(STAND_INS / "gaudi"), str(ROOT)])}
 
 
-def on_gaudi(device, workdir, *more, **variables):
+def on_gaudi(device, workdir, *more):
     command = [sys.executable, STAND_INS / "run_on_gaudi.py", device, workdir, *more]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | GAUDI | variables)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | GAUDI)
 
 
 @pytest.mark.parametrize(("device", "call"), [("hpu-eager:3", "hpu_backend"), ("hpu-lazy:3", "hpu_graph")])
@@ -68,20 +68,7 @@ def test_the_report_catches_a_timer_that_does_not_wait(tmp_path):
         assert "name one by its module id" in result.notes[0] and result.energy is None
 
 
-@pytest.mark.parametrize(
-    ("variable", "message"),
-    [
-        ("STAND_IN_FORCES_MODE", "bridge is in lazy mode"),
-        ("STAND_IN_BUSY", "probably busy"),
-        ("STAND_IN_FULL", "ran out of memory"),
-        ("STAND_IN_NO_WORKSPACE", "ran out of memory"),
-    ],
-)
-def test_gaudi_failures_are_explained(tmp_path, variable, message):
-    assert message in on_gaudi("hpu-eager", tmp_path, **{variable: "1"}).stderr.splitlines()[-1]
-
-
-def test_gaudi_memory_optimiser_trace_and_meter(tmp_path):
+def test_gaudi_memory_optimiser_trace_meter_and_failures(tmp_path):
     (tmp_path / "fd").mkdir()
     for number, (name, module_id) in enumerate({"accel0": 5, "accel2": 3}.items()):
         (tmp_path / "accel" / name / "device").mkdir(parents=True)
@@ -101,6 +88,9 @@ def test_gaudi_memory_optimiser_trace_and_meter(tmp_path):
     assert seen["fused"] == [True, False, True, False]
     assert {"ModuleCacher", "traced"} <= set(seen["calls"])
     assert seen["weights freed"] and seen["watts"] == 500
+    causes = ["bridge is in lazy mode", "probably busy", "ran out of memory", "ran out of memory"]
+    assert all(cause in said for cause, said in zip(causes, seen["failures"], strict=True))
+    assert seen["graphs"] == "passed"
 
 
 def test_the_bridge_is_loaded_only_for_a_gaudi_and_before_torch():

@@ -2,10 +2,13 @@ import json
 import sys
 
 import pytest
+import torch
 from helpers import STAND_INS, read, segbench
 
 from segbench_lib import params
 from segbench_lib.pipeline import _doctor
+from segbench_lib.training import _acceptance
+from segbench_lib.training._engine import Engine
 
 
 def test_the_short_doctor_says_what_was_found_and_why_not(tmp_path):
@@ -22,6 +25,35 @@ def test_the_full_doctor_runs_what_applies_on_a_cpu(tmp_path):
     skipped = [name for name, outcome in outcomes.items() if outcome != "passed"]
     assert skipped == ["hidden waits", "meter", "compilation", "graphs"]
     assert {"two cards", "resuming", "out of memory", "peak memory", "parity, candidate 'stock'"} < outcomes.keys()
+
+
+def test_the_check_of_resuming_fails_where_the_optimiser_is_forgotten(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(Engine, "load_state", lambda engine, state: engine.load_weights(state["model"]))
+    assert not _acceptance.Acceptance(cpu, tmp_path, "off").resuming()[0]
+
+
+def test_the_check_of_graphs_fails_on_stale_crops_and_where_torch_recorded_none(cpu, tmp_path, monkeypatch):
+    def stale(module, recipe, training):
+        recorded = {}
+        return module if training else lambda *given: module(*recorded.setdefault("crops", given))
+
+    monkeypatch.setattr(cpu, "candidates", lambda _: [cpu.reference().but(graphs=True)])
+    tests = _acceptance.Acceptance(cpu, tmp_path, "auto")
+    assert tests.graphs()[0]
+    with monkeypatch.context() as patch:
+        patch.setitem(torch._dynamo.utils.counters["inductor"], "cudagraph_skips", 1)
+        assert not tests.graphs()[0]
+    monkeypatch.setattr(cpu, "compile", stale)
+    assert not tests.graphs()[0]
+
+
+def test_beside_a_card_the_cpu_is_examined_briefly_and_an_unusable_one_is_named_last(tmp_path, monkeypatch, capsys):
+    found, scopes = {"problem": None, "hardware": "Card", "torch": "2", "cards": 1}, []
+    unusable = found | {"problem": "no driver", "card_is_idle": False, "is_present": True}
+    monkeypatch.setattr(_doctor, "look_for", lambda *_: {"cuda": found, "rocm": unusable, "cpu": found})
+    monkeypatch.setattr(_doctor._Examination, "_run_scope", lambda _, scope, __: scopes.append(scope))
+    _doctor.doctor(params.load("smoke", {}, tmp_path), full=True)
+    assert scopes == ["full", "short"] and "not examined: rocm" in capsys.readouterr().out
 
 
 @pytest.fixture

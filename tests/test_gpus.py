@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pynvml
@@ -12,7 +13,7 @@ import torch
 from helpers import ROOT, STAND_INS
 
 from segbench_lib import InputError, RunError, params, training
-from segbench_lib.devices import _device, _gpu, _open
+from segbench_lib.devices import _cuda, _device, _gaudi, _open
 from segbench_lib.devices._cuda import Cuda
 from segbench_lib.devices._device import NoMeter
 from segbench_lib.devices._gaudi import Gaudi
@@ -21,6 +22,7 @@ from segbench_lib.devices._xpu import Xpu
 from segbench_lib.pipeline import _devices
 from segbench_lib.records._sweep import NEEDS_NEW_PROCESS
 from segbench_lib.training._monitor import Monitor
+from segbench_lib.training._sweep_plan import plan
 
 MI300 = {"name": "AMD Instinct MI300X", "gcnArchName": "gfx942:sramecc+:xnack-"}
 MI250 = {"name": "AMD Instinct MI250X", "gcnArchName": "gfx90a:sramecc+:xnack-"}
@@ -36,12 +38,18 @@ def seen(tmp_path_factory):
 
 
 def test_every_uncompiled_recipe_keeps_to_the_card_and_never_waits_inside_an_epoch(seen):
-    assert list(seen["recipes"]) == ["reference, tf32", "stock, bf16", "rewritten, bf16", "rewritten, fused ReLU, fp16"]
+    assert list(seen["recipes"]) == [
+        "reference, tf32",
+        "stock, bf16",
+        "rewritten, bf16",
+        "rewritten, fused ReLU, fp16",
+        "rewritten, channels first, bf16",
+    ]
     for found in seen["recipes"].values():
         assert (found["parity"], found["notes"], found["evaluations"], found["point"]) == (True, [], 2, "ok")
         assert found["loss"] == pytest.approx(seen["recipes"]["reference, tf32"]["loss"], rel=0.05)
         assert found["peak_bytes"] > 0
-    assert seen["epochs"] == [["_local_scalar_dense", "copy"]] * 16  # the tally, once, at the end
+    assert seen["epochs"] == [["_local_scalar_dense", "copy"]] * 21  # the tally, once, at the end
 
 
 def test_the_simulated_card_catches_planted_faults(seen):
@@ -204,8 +212,9 @@ def test_a_sweep_spares_older_torch_a_layer_past_32_bits(card, cpu, monkeypatch,
 def test_wsl2_is_kept_from_spilling(card, monkeypatch):
     limit = ("set_per_process_memory_fraction", "0.9", "cuda:1")
     for release, expected in (("6.8.0-generic", False), ("5.15.167.4-microsoft-standard-WSL2", True)):
-        monkeypatch.setattr(_gpu.platform, "release", lambda release=release: release)
+        monkeypatch.setattr(_cuda.platform, "release", lambda release=release: release)
         assert (limit in card().calls) == expected
+    assert "mem_get_info" not in [call[0] for call in card(Xpu, **ARC).calls]  # it raises there
 
 
 def test_an_amd_card_is_recorded_with_the_precisions_that_it_has(card):
@@ -213,6 +222,19 @@ def test_an_amd_card_is_recorded_with_the_precisions_that_it_has(card):
     assert (old.precisions, "tf32" in new.precisions) == (("fp32", "bf16", "fp16"), True)
     assert old.reference().precision == "fp32" and not old.apply(old.candidates(None)[0])["tf32_convolutions"]
     assert os.environ["PYTORCH_MIOPEN_SUGGEST_NHWC"] == "1"
+
+
+def test_miopen_is_asked_neither_to_tune_for_hours_nor_to_drop_its_fast_kernels(card):
+    amd = card(Rocm, **MI300)
+    for switches in map(amd.apply, (amd.reference(), *amd.candidates(None))):
+        assert not switches["cudnn_benchmark"] and not switches["cudnn_deterministic"]
+    assert card().candidates(None)[0].kernel_search
+
+
+def test_a_sweeps_steps_end_at_each_vendors_stock(card):
+    for device in (card(), card(Rocm, **MI300), card(Xpu, **ARC)):
+        last = plan("steps", device, params.load("study"))[-1].recipe
+        assert last.but(label="stock", static_shapes=True, feed="resident") == device.candidates(None)[0]
 
 
 def test_amds_meter_is_found_by_its_address(card, monkeypatch):
@@ -238,11 +260,21 @@ def test_an_intel_card_sums_its_readings_of_power(card, monkeypatch):
     assert device.profiler_activities()[-1].name == "XPU"
     with pytest.raises(NoMeter, match="pyzes"):
         device.meter()
-    monkeypatch.setattr(torch.xpu, "power_draw", lambda _: 180.0)
+    assert device.is_out_of_memory(RuntimeError("UR backend returns:40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)"))
+    was_read = threading.Event()
+
+    def power_draw(_):
+        """The main thread can read it only while the card is idle."""
+        if threading.current_thread() is threading.main_thread():
+            return 20.0
+        was_read.set()
+        return 180.0
+
+    monkeypatch.setattr(torch.xpu, "power_draw", power_draw)
     monkeypatch.setattr(torch.xpu, "clock_rate", lambda _: 2670.0)
     monitor = Monitor(device)
     with monitor.power():
-        pass
+        assert was_read.wait(30)
     assert monitor.seen.energy_j == pytest.approx(180 * monitor.seen.metered_s)
 
 
@@ -296,6 +328,16 @@ def test_a_card_without_a_driver_is_named_but_built_in_graphics_are_not(host, mo
     assert list(_devices.choose(params.load("smoke"))) == ["cpu"]
     [notice] = capsys.readouterr().err.splitlines()
     assert notice.startswith("Going on without rocm: this host has an AMD GPU")
+
+
+def test_a_gaudi_that_its_bridge_cannot_reach_is_named(host, monkeypatch):
+    host.bus("0000:19:00.0", "0x1da3")
+    monkeypatch.syspath_prepend(STAND_INS / "gaudi")
+    monkeypatch.setattr(_gaudi, "_load_bridge", lambda: 1 / 0)
+    assert Gaudi.find("hpu-lazy").is_present
+    monkeypatch.setattr(_gaudi, "_load_bridge", lambda: None)
+    monkeypatch.setattr(torch, "hpu", SimpleNamespace(is_available=lambda: False), raising=False)
+    assert Gaudi.find("hpu-lazy").is_present
 
 
 def test_the_cause_of_an_unusable_card_is_told_apart(host, monkeypatch):

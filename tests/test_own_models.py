@@ -62,6 +62,37 @@ def test_outputs_and_arguments_that_make_no_sense_are_refused():
         build_model(MODEL, 4, arguments={"wdie": 2})
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: nn.LazyConv2d(4, 1), "Call it once"),
+        (lambda: nn.utils.weight_norm(nn.Conv2d(3, 4, 1)), "cannot be copied"),
+        (lambda: torch.jit.script(nn.Conv2d(3, 4, 1)), "not a scripted one"),
+        (lambda: nn.Sequential(nn.Conv2d(3, 4, 1), nn.Softmax(4)), "fails on images of shape"),
+    ],
+)
+def test_a_network_that_cannot_be_trained_is_refused_with_the_cause(build, message):
+    with pytest.raises(InputError, match=message):
+        examine(MODEL, build(), 4, 32, 32)
+
+
+def test_tied_weights_count_once():
+    shared = nn.Conv2d(3, 3, 1)
+    info = examine(MODEL, nn.Sequential(shared, shared), 3, 32, 32).info
+    assert (info.parameters, info.size_bytes) == (12, 48)
+
+
+def test_a_last_softmax_is_pointed_out_and_weights_that_a_repeat_replaced_too(cpu, generated, tmp_path):
+    result, settings = finished(cpu, generated, tmp_path, model="own_models:with_softmax")
+    assert any("ends in a softmax" in note for note in result.notes)
+    assert not examine(MODEL, TwoHeads(4), 4, 32, 32).gives_shares
+    result.test.loss += 0.01  # as a card's earlier try at the same run may have ended
+    (earlier := settings.results_folder / "results_earlier.json").write_text(result.model_dump_json())
+    with pytest.warns(UserWarning, match="A repeat has replaced"):
+        training.load_trained(earlier)
+
+
 @pytest.mark.parametrize(
     ("pair", "message"),
     [

@@ -89,23 +89,50 @@ def test_chance_that_cannot_be_taken_out_is_no_accusation():
     assert ParityCheck.if_possible(Chancy(lambda net, x: F.gumbel_softmax(x)), 5) is None
 
 
-@pytest.mark.parametrize("faulty", ["_Predict", "_Score"])
-def test_a_graph_that_replays_the_weights_it_was_recorded_with_fails(cpu, monkeypatch, faulty):
-    """As on a card, the first call warms up and the second records. The network has no batch norm to change."""
+@pytest.mark.parametrize("stale", ["weights", "crops"])
+@pytest.mark.parametrize("faulty", [("_Predict", False), ("_Score", False), ("_Score", True)])
+def test_a_graph_that_replays_what_it_was_recorded_with_fails(cpu, monkeypatch, faulty, stale):
+    """The network has no batch norm to change."""
 
     def recording(module, recipe, training):
-        results = []
+        recorded = {}
 
         def call(*given):
-            results.append(module(*given))
-            return results[min(1, len(results) - 1)]
+            weights = {name: weight.detach().clone().requires_grad_() for name, weight in module.named_parameters()}
+            used = {"weights": weights, "crops": given}
+            used[stale] = recorded.setdefault(stale, used[stale])
+            return torch.func.functional_call(module, used["weights"] if stale == "weights" else {}, used["crops"])
 
-        return call if type(module).__name__ == faulty and not training else module
+        return call if (type(module).__name__, training) == faulty else module
 
-    check, recipe = ParityCheck(build_model("own_models:TwoHeads", 20), 20), cpu.reference().but(graphs=True)
+    check = ParityCheck(build_model("own_models:TwoHeads", 20), 20, params.Params(normalise="imagenet"))
+    recipe = cpu.reference().but(graphs=True, training_graphs=True)
     assert check.measure(cpu, recipe).passed
     monkeypatch.setattr(cpu, "compile", recording)
-    assert check.measure(cpu, recipe).inference_error > 0.1
+    found = check.measure(cpu, recipe)
+    assert (found.output_error if faulty[1] else found.inference_error) > 0.1
+
+
+def test_a_head_that_starts_at_zero_neither_fails_nor_hides_a_wrong_kernel(cpu, monkeypatch):
+    network = Chancy(lambda net, x: x)
+    for weight in network.head.parameters():
+        nn.init.zeros_(weight)
+    check = ParityCheck(network, 5)
+    assert check.measure(cpu, cpu.reference()).passed and not network.head.weight.any()
+    monkeypatch.setattr(F, "max_pool2d", F.avg_pool2d)
+    assert check.measure(cpu, cpu.reference()).output_error > 0.1
+
+
+def test_gradients_that_overflow_the_first_scale_of_fp16_are_measured_at_a_smaller_one(cpu):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Conv2d(4, 5, 1))
+    network[0].weight.data *= 200
+    network[1].weight.data /= 200
+    assert ParityCheck(network, 5).measure(cpu, cpu.reference().but(precision="fp16")).passed
+
+
+def test_a_network_of_one_size_is_not_measured_whatever_it_raises():
+    assert ParityCheck.if_possible(Chancy(lambda net, x: x[..., torch.arange(12)]), 5) is None
 
 
 def test_the_runs_own_loss_is_checked(cpu, monkeypatch):

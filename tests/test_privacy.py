@@ -81,7 +81,7 @@ def test_a_command_hands_its_tokens_to_the_kernels_and_to_nobody_else(tmp_path):
     assert not holders(work, TOKENS)
     assert [path.stat().st_mode & 0o077 for path in work.glob("executed/.private/*")] == [0]
     # These say where the data lies, so that the next command finds it.
-    needed = {"params_report.yaml", "dataset.json", "keys.json", "nets-chatty_cpu_reference_seed1.log"}
+    needed = {"params_report.yaml", "dataset.json", "keys.json"}
     for part in ("report", "executed/mine"):
         assert {name for name, _ in holders(work / part, ["Mallory", str(ROOT), sys.prefix])} <= needed
     assert "no room in" in texts(work / "report" / "report.html")

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
-from helpers import FORMATS
+from helpers import FORMATS, sets
 
 from segbench_lib import InputError, analysis, params, training
+from segbench_lib.cli import main
 from segbench_lib.data._png_crops import PngCrops
+from segbench_lib.pipeline import _commands, _devices
 from segbench_lib.records._folder import read_record
 from segbench_lib.records._sweep import SweepRecord
 from segbench_lib.training._sweep_plan import plan
@@ -74,6 +76,17 @@ def test_a_point_that_kills_the_process_twice_is_passed_over(cpu, tmp_path, monk
         "ok",
         "ok",
     ]
+
+
+def test_the_pipeline_goes_on_in_a_new_kernel_after_a_crashed_device(cpu, tmp_path, monkeypatch):
+    found = {"problem": None, "card_is_idle": False, "cards": None, "torch": "2", "hardware": cpu.hardware}
+    monkeypatch.setattr(_devices, "look_for", lambda *_: {"cpu": found})
+    monkeypatch.setattr(_commands, "render", lambda *_: None)
+    given = sets(model="own_models:crashing", **{"sweep.parts": "batch", "sweep.batch_sizes": "1,3,4"})
+    assert main(["sweep", "--profile=smoke", f"--workdir={tmp_path}", *given]) == 0
+    points = read_record(tmp_path / "executed" / "smoke" / "sweep_cpu.json", SweepRecord).points
+    assert [(point.status, len(point.step_ms)) for point in points[:3]] == [("ok", 2), ("failed", 0), ("skipped", 0)]
+    assert [point.status for point in points[3:]] == ["ok"] * 3
 
 
 def test_the_steps_lead_from_reference_to_tuned_one_change_at_a_time(cpu):

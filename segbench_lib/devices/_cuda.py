@@ -1,6 +1,7 @@
 """NVIDIA cards, through CUDA and NVML."""
 
 import os
+import platform
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -22,7 +23,15 @@ class CudaCalls(Gpu):
 
     torch_type = "cuda"
     collectives = "nccl"
+    full_signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed")
     _refusals = 0  # allocations that had failed when memory was last released
+
+    def __init__(self, name: str):
+        super().__init__(name)
+        if "microsoft" in platform.release().lower():
+            # Under WSL2 a full card spills to the host, and crawls instead of running out.
+            free_bytes, total_bytes = self.module.mem_get_info(self.torch_device)
+            self.module.set_per_process_memory_fraction(free_bytes / total_bytes, self.torch_device)
 
     def apply(self, recipe: Recipe) -> dict[str, bool | str]:
         switches = super().apply(recipe)
@@ -87,6 +96,10 @@ class Cuda(CudaCalls):
 
     def native_precisions(self) -> tuple[Precision, ...]:
         return ("fp32", "tf32", "bf16", "fp16") if self.properties.major >= 8 else ("fp32", "fp16")
+
+    def stock(self, compiled: bool) -> Recipe:
+        """Only here: oneDNN has no search, and MIOpen makes a quick one unasked and takes hours when asked."""
+        return super().stock(compiled).but(kernel_search=True)
 
     def own_candidates(self, rewritten: Recipe) -> list[Recipe]:
         fused = rewritten.but(label="rewritten, fused ReLU", fuse_relu=True)

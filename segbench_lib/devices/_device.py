@@ -164,6 +164,9 @@ class Device(ABC):
         """A 3x3 convolution, its bias and ReLU. Back ends have fused kernels; this is their portable twin."""
         return torch.conv2d(images, weight, bias, padding=1).relu_().contiguous(memory_format=torch.channels_last)
 
+    def pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory()
+
     def confusion(self, labels: Tensor, predictions: Tensor, classes: int) -> Tensor:
         """Exact counts, rows being truth, with static shapes and no wait. Ignored labels are left out."""
         cells = torch.where(labels < classes, labels * classes + predictions, classes * classes)

@@ -66,9 +66,9 @@ class Gaudi(Device):
 
     @classmethod
     def find(cls, name: str) -> Found:
-        modules = _modules()
+        modules, is_present = _modules(), is_on_bus(_PCI_VENDOR)
         if importlib.util.find_spec("habana_frameworks") is None:
-            if not modules and is_on_bus(_PCI_VENDOR):
+            if not modules and is_present:
                 problem = "this host has a Gaudi, but hl-smi is missing or cannot see it. Check its driver."
                 return Found(problem, lacks="habana_frameworks", is_present=True)
             if not modules:
@@ -90,9 +90,11 @@ class Gaudi(Device):
                 f"Intel's bridge does not load beside torch {torch.__version__} ({error}). Reinstall Intel's "
                 "torch; pip may have replaced it.",
                 card_is_idle=bool(modules),
+                is_present=is_present,
             )
         if not cards:
-            return Found("Intel's bridge finds no card. Check the driver and HABANA_VISIBLE_MODULES.", bool(modules))
+            problem = "Intel's bridge finds no card. Check the driver and HABANA_VISIBLE_MODULES."
+            return Found(problem, card_is_idle=bool(modules), is_present=is_present)
         if (wanted := name.partition(":")[2]) and modules and wanted not in modules:
             return Found(f"hl-smi lists the module ids {', '.join(modules)}.")
         return Found(cards=cards)
@@ -108,7 +110,7 @@ class Gaudi(Device):
         stats = self._hpu.memory_stats()
         peak_bytes = max(stats["MaxInUse"], stats["InUse"])  # a reset gives 0
         if threading.current_thread() is threading.main_thread():  # it walks all lazy tensors, so not amid a step
-            with suppress(AttributeError):  # private, and not in every release of the bridge
+            with suppress(AttributeError, KeyError):  # private, and not in every release of the bridge
                 self._workspace_bytes = self._hpu.memory._extended_memory_summary_dict()["workspace"]
         return MemoryUse(stats["InUse"], peak_bytes, stats["Limit"], self._workspace_bytes)
 
@@ -168,6 +170,9 @@ class Gaudi(Device):
             inner = module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
             self._hpu.ModuleCacher()(model=inner, inplace=True, allow_unused_input=True)  # a skipped bias is unused
         return super().compile(module, recipe, training)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory(self.pins_for)  # older torch pins for CUDA unless it is told
 
     def confusion(self, labels: Tensor, predictions: Tensor, classes: int) -> Tensor:
         """A product of one-hot rows: integer scatters fall back to the host here, and bincount waits for it."""

@@ -1,7 +1,6 @@
 """What NVIDIA's, AMD's and Intel's GPUs share: torch gives each a module with the same calls."""
 
 import os
-import platform
 from abc import abstractmethod
 from typing import Any
 
@@ -20,6 +19,7 @@ class Gpu(Device):
     tool: str  # the vendor's command that lists cards
     pci_vendor: int
     hiding: tuple[str, ...]  # variables that narrow the visible cards
+    full_signs: tuple[str, ...]  # how the vendor's libraries say that memory has run out
 
     def __init__(self, name: str):
         super().__init__(name)
@@ -33,10 +33,6 @@ class Gpu(Device):
         self.precisions = self.native_precisions()
         self._pooled_bytes = 0
         self._has_graphs = False
-        if "microsoft" in platform.release().lower() and hasattr(self.module, "set_per_process_memory_fraction"):
-            # Under WSL2 a full card spills to the host, and crawls instead of running out.
-            free_bytes, total_bytes = self.module.mem_get_info(self.torch_device)
-            self.module.set_per_process_memory_fraction(free_bytes / total_bytes, self.torch_device)
 
     @staticmethod
     @abstractmethod
@@ -120,7 +116,6 @@ class Gpu(Device):
             precision="bf16" if "bf16" in self.precisions else "fp16",
             channels_last=True,
             deterministic=False,
-            kernel_search=True,
             fused_optimizer=True,
             compiler="inductor" if compiled else None,
             static_shapes=True,
@@ -141,8 +136,7 @@ class Gpu(Device):
         return {self.toolkit.lower(): str(self.toolkit_version())}
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed", "OUT_OF_DEVICE_MEMORY")
-        return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
+        return super().is_out_of_memory(error) or any(sign in str(error) for sign in self.full_signs)
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [*super().profiler_activities(), getattr(torch.profiler.ProfilerActivity, self.torch_type.upper())]

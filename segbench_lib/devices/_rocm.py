@@ -46,8 +46,8 @@ class Rocm(CudaCalls):
         return ("fp32", "fp16") if chip.startswith(_WITHOUT_BF16) else ("fp32", "bf16", "fp16")
 
     def reference(self) -> Recipe:
-        """Whether MIOpen takes up TF32 depends on its release, and cannot be read back."""
-        return super().reference().but(precision="fp32")
+        """Whether MIOpen takes up TF32 cannot be read back. Its deterministic mode drops its fast kernels whole."""
+        return super().reference().but(precision="fp32", deterministic=False)
 
     def own_candidates(self, rewritten: Recipe) -> list[Recipe]:
         first = rewritten.but(label="rewritten, channels first", channels_last=False)

@@ -17,6 +17,7 @@ class Xpu(Gpu):
     tool = "xpu-smi"
     pci_vendor = 0x8086
     hiding = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
+    full_signs = ("out of memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_RESOURCES")
     collectives = "xccl"
     worker_start = "spawn"  # the runtime does not survive a fork
 
@@ -37,9 +38,6 @@ class Xpu(Gpu):
         }
         return tuple(precision for precision, is_native in native.items() if is_native)
 
-    def stock(self, compiled: bool) -> Recipe:
-        return super().stock(compiled).but(kernel_search=False)  # oneDNN has none
-
     def own_candidates(self, rewritten: Recipe) -> list[Recipe]:
         first = rewritten.but(label="rewritten, channels first", channels_last=False)
         return [first, rewritten.but(label="rewritten, not compiled", compiler=None)] if rewritten.compiler else [first]
@@ -58,7 +56,7 @@ class Xpu(Gpu):
             raise NoMeter("the two tiles of a Max 1550 are two devices with one meter")
         try:
             self.module.power_draw(self.torch_device)
-        except (AttributeError, ImportError, RuntimeError):
+        except (AttributeError, ImportError, OSError, RuntimeError, ZeroDivisionError):
             raise NoMeter("reading this card's power needs torch 2.13, pyzes and often root's rights") from None
         return _Sysman(self)
 
@@ -90,5 +88,5 @@ class _Sysman:
     def _read(self, query: Callable[[torch.device], float]) -> float | None:
         try:
             return query(self._device.torch_device)
-        except RuntimeError:
+        except (RuntimeError, ZeroDivisionError):  # torch divides by the time between two reads of the counter
             return None

@@ -28,6 +28,7 @@ _BUILT_IN: dict[str, Callable[..., nn.Module]] = {"unet": UNet, "unetpp": UNetPl
 class Examined(NamedTuple):
     info: ModelInfo
     idle_parameters: int  # those that are meant to train, but that the loss does not depend on
+    gives_shares: bool  # its outputs add up to 1, as after a softmax
 
 
 def build_model(
@@ -63,14 +64,18 @@ def examine(name: str, model: nn.Module, classes: int, height: int, width: int) 
     """Count parameters and FLOPs, and refuse a network whose output has the wrong shape."""
     # Shapes alone are enough for ours. A user's network may read values, so it really runs.
     where = "meta" if name in _BUILT_IN else "cpu"
-    trial, images = Segmenter(copy.deepcopy(model)).to(where).train(), torch.zeros(2, 3, height, width, device=where)
+    trial = Segmenter(_trainable_copy(name, model)).to(where).train()
+    images = torch.zeros(2, 3, height, width, device=where)
     # The counter has no formula for the CPU's fused attention, and would count it as free.
     counter = FlopCounterMode(display=False, custom_mapping=_FORMULAS)
     with seeded(0), sdpa_kernel(SDPBackend.MATH), counter:
         try:
             heads = trial.heads(images)
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise InputError(f"model={name} fails on images of shape {list(images.shape)}: {error}") from None
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            cause = str(error) or type(error).__name__
+            raise InputError(f"model={name} fails on images of shape {list(images.shape)}: {cause}") from None
         for logits in heads:
             if logits.ndim != 4 or logits.shape[:2] != (2, classes) or not _is_strided(logits, height, width):
                 raise InputError(
@@ -82,15 +87,33 @@ def examine(name: str, model: nn.Module, classes: int, height: int, width: int) 
             raise InputError(f"model={name} has no weights to train.")
         forward = counter.get_total_flops()
         torch.stack([logits.sum() for logits in heads]).sum().backward()
+    stored = {id(value): value for value in model.state_dict(keep_vars=True).values()}  # tied weights count once
     info = ModelInfo(
         name=name,
         parameters=sum(weight.numel() for weight in model.parameters()),
-        size_bytes=sum(tensor.nbytes for tensor in model.state_dict().values()),
+        size_bytes=sum(value.nbytes for value in stored.values() if isinstance(value, Tensor)),
         forward_flops=forward / 2 or None,
         train_flops=counter.get_total_flops() / 2 or None,
     )
     idle = sum(weight.numel() for weight in trial.parameters() if weight.requires_grad and weight.grad is None)
-    return Examined(info, idle)
+    gives_shares = where == "cpu" and heads[0].min() >= 0 and (heads[0].sum(1) - 1).abs().max() < 1e-4
+    return Examined(info, idle, bool(gives_shares))
+
+
+def _trainable_copy(name: str, model: nn.Module) -> nn.Module:
+    """Every run, trial and check trains a copy."""
+    if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
+        raise InputError(f"model={name} has lazy layers, which have no weights yet. Call it once in its builder.")
+    try:
+        copied = copy.deepcopy(model)
+    except Exception as error:
+        raise InputError(
+            f"model={name} cannot be copied with copy.deepcopy: {str(error).partition('.')[0]}. It may hold a computed "
+            "tensor, as the old weight_norm does; use that of torch.nn.utils.parametrizations."
+        ) from None
+    if not all(weight.is_leaf for weight in copied.parameters()):
+        raise InputError(f"model={name} cannot be trained once copied. Return the network itself, not a scripted one.")
+    return copied
 
 
 def _is_strided(logits: Tensor, height: int, width: int) -> bool:

@@ -34,8 +34,9 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
     def say(text: str) -> None:
         print(text, file=sys.stderr if as_json else sys.stdout, flush=True)
 
-    devices = []
-    for name, found in look_for(params, params.devices).items():
+    devices, findings = [], look_for(params, params.devices)
+    has_card = any(name != "cpu" and not found["problem"] for name, found in findings.items())
+    for name, found in findings.items():
         entry = {"name": name, "problem": found["problem"], "torch": found["torch"], "cards": found["cards"]}
         if found["problem"]:
             say(f"{name}: not available: {found['problem']}")
@@ -44,7 +45,8 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
         say(f"{name}: found, {found['hardware'] or 'card'}, torch {found['torch']}")
         with tempfile.TemporaryDirectory() as folder:
             examination = _Examination(params, name, folder, say)
-            examination.run(full, found["cards"])
+            is_bystander = name == "cpu" and has_card and not params.devices  # the minutes are the card's
+            examination.run(full and not is_bystander, found["cards"])
         checks = examination.checks
         passed = all(check["outcome"] in ("passed", "skipped") for check in checks)
         devices.append(entry | {"passed": passed, "environment": examination.environment, "checks": checks})
@@ -62,6 +64,8 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
         write_json(path, report)
         failed = sum(device["passed"] is False for device in devices)
         say(f"{plural(failed, 'device')} failed." if failed else "No check failed.")
+        if unusable := [name for name, found in findings.items() if found["problem"] and found.get("is_present")]:
+            say(f"Present, but not examined: {', '.join(unusable)}. The lines above say why.")
         say(f"Wrote {path}. It names no user, host or folder, so it can go with a bug report.")
     if as_json:
         print(json.dumps(report, indent=1))

@@ -1,8 +1,13 @@
-"""What `segbench doctor` checks. Each method returns whether it passed, and its figures. None needs 6 GiB."""
+"""The checks of `segbench doctor`, on the device. Each is announced and reported at once, as a line of JSON.
+
+pipeline/_doctor.py reads those lines, so it knows which check a crash or a hang belongs to.
+"""
 
 import gc
+import json
+import time
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +16,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from segbench_lib._errors import RunError
 from segbench_lib.data import Dataset, prepare
 from segbench_lib.devices import Device, NoMeter
 from segbench_lib.models import build_model
@@ -19,9 +25,11 @@ from segbench_lib.records import TIMER_SLACK, Recipe
 from segbench_lib.training import _probes
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine
+from segbench_lib.training._failures import explained, is_spoilt
 from segbench_lib.training._feeds import Batch, Feed, open_feed, settle_feed
 from segbench_lib.training._monitor import Monitor
 from segbench_lib.training._parity import ParityCheck
+from segbench_lib.training._provenance import environment
 from segbench_lib.training._recipes import candidates
 from segbench_lib.training._run import Run
 from segbench_lib.training._team import Team
@@ -33,7 +41,9 @@ SMALL = (4, 64, 64)  # parity's shape, so that what it compiled serves again
 LARGE_WIDTH, LARGE = 64, (4, 384, 512)
 KNOWN_BYTES = 2**28
 METERED_S = 3.0
+_MOST_CHARACTERS = 600
 Finding = tuple[bool, str]
+Check = Callable[[], Finding]
 
 
 class NotApplicable(Exception):
@@ -41,6 +51,8 @@ class NotApplicable(Exception):
 
 
 class Acceptance:
+    """Each check returns whether it passed, and its figures. None needs 6 GiB."""
+
     def __init__(self, device: Device, folder: Path, compile: str):
         self.device = device
         self._clock = Clock(device)
@@ -137,14 +149,20 @@ class Acceptance:
             params = self._params.changed(name=name, compile="off", autotune="off")
             return Run(self.device, self._dataset, params, "tuned", seed=1)
 
+        def tensors(run: Run) -> list[Tensor]:
+            return [leaf for leaf in tree_leaves(run._ready().engine.state()) if isinstance(leaf, Tensor)]
+
         whole, stopped = start("whole").fit(), start("stopped")
         with stopped._working():
             stopped._train_epoch(stopped._ready())
             stopped._checkpoints.wait()
         resumed = start("stopped")
-        kept = len(resumed.history)
+        # So short a run learns too little for its loss to show lost weights, and a card's kernels may vary.
+        left, taken_up = tensors(stopped), tensors(resumed)
+        if len(left) != len(taken_up) or not all(map(torch.equal, left, taken_up)):
+            return False, "the weights or the optimiser's moments are not those that were saved"
         error = abs(resumed.fit()[-1].train.loss / whole[-1].train.loss - 1)
-        return kept == 1 and error < 0.03, f"after {kept} of 2 epochs, the last loss differs by {error:.1e}; limit 0.03"
+        return error < 0.03, f"all is restored exactly, and the last loss differs by {error:.1e}; limit 0.03"
 
     def trace(self) -> Finding:
         path = self._params.workdir / "trace.json"
@@ -184,22 +202,13 @@ class Acceptance:
         return graphs[0] == graphs[-1] > 0 and not breaks and 0 < loss < 100, detail
 
     def graphs(self) -> Finding:
-        """A recorded graph must follow new inputs and new weights."""
+        """Parity records them with other crops and weights. Where it cannot record, torch only logs that."""
         recipes = [recipe for recipe in self.candidates() if recipe.graphs]
         if not recipes:
             raise NotApplicable("no candidate records graphs here")
-        recipe = recipes[-1]
-        engines = self._engine(recipe), self._engine(recipe.but(graphs=False, training_graphs=False, compiler=None))
-        errors = []
-        for seed in (1, 2):
-            weights = build_model("unet", CLASSES, WIDTH, seed).state_dict()
-            for engine in engines:
-                engine.load_weights(weights)
-                engine.start_evaluating()
-            for _ in range(3):  # warmed up, recorded, replayed
-                batch = self._batch(SMALL)
-                errors.append(_relative(*(engine.score(*batch).float().cpu() for engine in engines)))
-        return max(errors) < 0.1, f"replays differ from plain execution by at most {max(errors):.1e}; limit 0.1"
+        passed, errors = self.parity(recipes[-1])
+        skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+        return passed and not skips, f"{skips} left unrecorded; replayed, {errors}"
 
     def two_cards(self) -> Finding:
         """Each card gets half of a batch. Their shared gradient must be the mean of the two that they get alone."""
@@ -250,6 +259,72 @@ class Acceptance:
     @cached_property
     def _dataset(self) -> Dataset:
         return prepare(self._params)
+
+
+def run_checks(device: Device, folder: str, scope: str, compile: str, done: list[str]) -> dict[str, Any]:
+    """`scope` is `short`, `full`, or `team` under torchrun. The checks that are `done` are left out."""
+    tests = Acceptance(device, Path(folder), compile)
+    checks = _checks(tests, scope)
+    _tell(planned=list(checks), environment=environment(device, "", {}).model_dump(mode="json", exclude={"code"}))
+    for name, check in checks.items():
+        if name in done:
+            continue
+        _tell(begun=name)
+        start = time.perf_counter()
+        outcome, detail = _outcome(device, check)
+        seconds = round(time.perf_counter() - start, 1)
+        _tell(check={"name": name, "outcome": outcome, "detail": detail[:_MOST_CHARACTERS], "seconds": seconds})
+        if outcome == "failed" and is_spoilt(device):
+            break  # a new process takes the rest
+        gc.collect()
+        device.release_memory()
+    return {}
+
+
+def _checks(tests: Acceptance, scope: str) -> dict[str, Check]:
+    """The cheap ones first, so that a slow compiler cannot keep them from running."""
+    if scope == "team":
+        return {"two cards": tests.two_cards}
+    device, recipes = tests.device, tests.candidates()
+    reference = device.reference()
+    checks: dict[str, Check] = {f"parity, reference ({reference.precision})": partial(tests.parity, reference)}
+    if scope == "short":
+        checks[f"parity, tuned ({recipes[0].precision})"] = partial(tests.parity, recipes[0])
+        return checks | {"timer": tests.timer}
+    for precision in device.precisions:
+        if precision != reference.precision:
+            checks[f"parity, {precision}"] = partial(tests.parity, reference.but(precision=precision))
+    checks |= {
+        "timer": tests.timer,
+        "optimiser": tests.optimizer,
+        "hidden waits": tests.hidden_waits,
+        "peak memory": tests.peak_memory,
+        "meter": tests.meter,
+        "loader workers": tests.loader,
+        "resuming": tests.resuming,
+        "trace": tests.trace,
+        "out of memory": tests.out_of_memory,
+        "compilation": tests.compilation,
+    }
+    checks |= {f"parity, candidate '{recipe.label}'": partial(tests.parity, recipe) for recipe in recipes}
+    return checks | {"graphs": tests.graphs}
+
+
+def _outcome(device: Device, check: Check) -> tuple[str, str]:
+    try:
+        with explained(device, 4):
+            passed, detail = check()
+    except NotApplicable as reason:
+        return "skipped", str(reason)
+    except RunError as error:
+        return "failed", str(error)
+    except Exception as error:
+        return "failed", f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return "passed" if passed else "failed", detail
+
+
+def _tell(**event: object) -> None:
+    print(f"\n{json.dumps(event)}\n", end="", flush=True)  # on a line of its own, whatever a library has printed
 
 
 class WaitWatch(TorchDispatchMode):

@@ -13,7 +13,7 @@ from segbench_lib.params import Cameras
 from segbench_lib.records import CameraTrial
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine
-from segbench_lib.training._probes import repeat_for
+from segbench_lib.training._probes import query_from_host, repeat_for
 
 Query = Callable[[], object]
 _SIDE_STEP = 16  # the networks halve a frame four times
@@ -26,9 +26,8 @@ def frame_query(engine: Engine, height: int, width: int) -> Query:
     """From a whole uint8 frame on the host to its labels on the host."""
     margins = [(0, -height % _SIDE_STEP), (0, -width % _SIDE_STEP), (0, 0)]
     frame = torch.from_numpy(np.pad(draw_scene(height, width, seed=0, frame=0)[0], margins))[None]
-    host = frame.pin_memory() if engine.recipe.pin_memory else frame
     engine.start_evaluating()
-    return lambda: engine.predict(host.to(engine.device.torch_device, non_blocking=True)).cpu()
+    return query_from_host(engine, frame)
 
 
 def try_cameras(query: Query, clock: Clock, wanted: Cameras, seconds: float) -> list[CameraTrial]:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from segbench_lib._files import project_folder
 from segbench_lib._interrupts import kernel
+from segbench_lib.records import Scrubber
 
 _REDRAW_S = 2.0  # drawing takes longer than a small run's epoch
 
@@ -27,7 +28,7 @@ class Console:
             print(f"{self._name} {text}", flush=True)
             self._log.parent.mkdir(parents=True, exist_ok=True)
             with self._log.open("a") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {Scrubber().text(text)}\n")
 
     def bar(self, title: str, steps: int) -> tqdm:
         return progress_bar(f"{self._name} {title}", steps, "step", self._speaks)

@@ -10,6 +10,7 @@ import torch
 from segbench_lib._errors import RunError, is_disk_full
 from segbench_lib.devices import Device
 
+MOST_DEATHS = 2  # of the process, at one point or candidate. Once may be the user stopping it
 MORE_SHARED_MEMORY = "Start Docker with --shm-size=8g or --ipc=host, or lower `workers`; 0 needs none."
 _NO_COMPILER = "it needs a C and a C++ compiler and Python's headers. Install them"
 _COMPILER_FAULTS = {

@@ -18,8 +18,9 @@ from segbench_lib._errors import RunError
 from segbench_lib._host import core_count
 from segbench_lib._interrupts import uninterrupted
 from segbench_lib._units import plural
-from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.data import IGNORE, Dataset, prepare
 from segbench_lib.devices import Device
+from segbench_lib.params import Params
 from segbench_lib.records import Recipe
 from segbench_lib.training._failures import MORE_SHARED_MEMORY
 from segbench_lib.training._team import FILLER
@@ -28,10 +29,23 @@ Batch = tuple[Tensor, Tensor]
 RESIDENT_SHARE = 0.25  # of the card's memory; the rest is left to the network
 SHARED_MEMORY = Path("/dev/shm")
 _UPLOAD_BYTES = 2**26
+_GENERATED_FRAMES = 24  # of which 16 are trained on
 
 
 class Crops(Protocol):
     def batch(self, split: str, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]: ...
+
+
+def generated_frames(params: Params, **more: object) -> Dataset:
+    """Scenes to time on, as much larger than the crop as CARLA's 800x600 is than the study's."""
+    settings = {
+        "generated_frames": _GENERATED_FRAMES,
+        "generated_height": min(8192, params.crop_height * 25 // 16),
+        "generated_width": min(8192, params.crop_width * 25 // 16),
+        "frame_height": None,
+        **params.model_dump(include={"workdir", "crop_height", "crop_width"}),
+    }
+    return prepare(Params.model_validate(settings | more))
 
 
 def training_batches(size: int, batch_size: int, seed: int, epoch: int, static: bool) -> list[list[int]]:

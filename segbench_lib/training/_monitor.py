@@ -12,6 +12,7 @@ from segbench_lib.records import Energy, Memory, PhaseMemory, PowerReading, Stor
 
 MEMORY_PERIOD_S = 0.1
 POWER_PERIOD_S = 1.0
+SUMMED_PERIOD_S = 0.1  # where the readings are all there is to count energy by
 MIN_ENERGY_WINDOW_S = 1.0  # counters move about ten times a second, so shorter windows read as noise
 _MOST_READINGS = 600
 _SLIGHT_SHARE = 0.05  # of a peak
@@ -124,14 +125,14 @@ class Monitor:
             reading = {"power_w": meter.power_w(), "clock_mhz": meter.clock_mhz(), "throttled": meter.throttled()}
             taken.append(PowerReading.model_validate({"at_s": at_s, **reading}))
 
-        with _every(POWER_PERIOD_S, sample):
+        with _every(POWER_PERIOD_S if start_j is not None else SUMMED_PERIOD_S, sample):
             yield
         end_j, seconds = meter.energy_j(), time.perf_counter() - start_s
-        sample()
         watts = [reading.power_w for reading in taken if reading.power_w is not None]
         if start_j is not None and end_j is not None and end_j >= start_j:
             used_j: float | None = end_j - start_j
-        else:  # an older card with no counter
+            sample()  # so that a short stretch has a reading too
+        else:  # with no counter, a reading of the card now that it is idle would pull the mean down
             used_j = sum(watts) / len(watts) * seconds if watts else None
         seen.energy_j = None if used_j is None or seen.energy_j is None else seen.energy_j + used_j
         seen.metered_s += seconds

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from segbench_lib._errors import InputError
 from segbench_lib.data import draw_scene
 from segbench_lib.devices import Device
 from segbench_lib.models import FixedDraws, Segmenter, enlarged, generator_states, seeded
@@ -24,6 +25,7 @@ from segbench_lib.training._losses import Loss
 TOLERANCES = {"fp32": (3e-4, 2e-2), "tf32": (2e-2, 0.1), "fp16": (2e-2, 0.1), "bf16": (0.1, 0.25)}
 BATCH, SIDE = 4, 64
 _CHECKED_SETTINGS = {"normalise", "loss", "class_weights", "aux_weight"}
+_MOST_SCALES = 17  # torch's scaler starts at 2**16
 _DEVICE_SEED = 2  # not that of the answers, so that a CPU is judged like a card
 
 
@@ -68,7 +70,7 @@ class ParityCheck:
     """Holds the float64 answers for one network, so that several recipes can be checked against them."""
 
     def __init__(self, network: nn.Module, classes: int, settings: TrainingSettings | None = None):
-        self._network = copy.deepcopy(network)
+        self._network = _without_zero_layers(network)
         self._classes = classes
         self._settings = TrainingSettings(**settings.model_dump(include=_CHECKED_SETTINGS) if settings else {})
         self._class_weights = np.linspace(0.5, 2, classes) if self._settings.class_weights else None
@@ -84,7 +86,9 @@ class ParityCheck:
         """None for a user's network that fixes its input's size or type, or whose chance cannot be taken out."""
         try:
             return cls(network, classes, settings)
-        except (RuntimeError, ValueError, AssertionError):
+        except InputError:
+            raise
+        except Exception:  # the user's own code, which may refuse this size or type in any way
             return None
 
     def measure(self, device: Device, recipe: Recipe) -> Parity:
@@ -93,21 +97,14 @@ class ParityCheck:
         if self._class_weights is not None:
             engine.set_class_weights(self._class_weights)
         images, labels = self._images.to(device.torch_device), self._labels.to(device.torch_device)
-        engine.start_training()
-        remedy.start_training(engine.model)
-        with remedy.applied():
-            outputs = engine.backward(images, labels)
-        device.mark_step()
-        output_error, gradient_error = _error(outputs, answers.outputs), _error(engine.gradient(), answers.gradient)
+        output_error, gradient_error = self._training_errors(engine, images, labels)
 
-        # Graphs are recorded with other weights, so that one which replays those shows up.
-        others = {name: -weight.detach() for name, weight in self._network.named_parameters(remove_duplicate=False)}
-        engine.load_weights(self._network.state_dict() | others)
+        engine.load_weights(self._decoy_weights)
         engine.start_evaluating()
         with remedy.applied():
             for _ in range(GRAPH_CALLS if recipe.graphs else 1):
-                engine.score(images, labels)
-                engine.predict(images)
+                engine.score(*self._decoy_batch(device))
+                engine.predict(self._decoy_batch(device)[0])
         engine.load_weights(answers.later_weights)
         engine.start_evaluating()
         with remedy.applied():
@@ -122,6 +119,37 @@ class ParityCheck:
             output_tolerance=output_tolerance,
             gradient_tolerance=gradient_tolerance,
         )
+
+    def _training_errors(self, engine: Engine, images: Tensor, labels: Tensor) -> tuple[float | None, float | None]:
+        engine.start_training()
+        self._remedy.start_training(engine.model)
+        if engine.recipe.training_graphs:
+            engine.load_weights(self._decoy_weights)
+            with self._remedy.applied():
+                engine.backward(*self._decoy_batch(engine.device))
+            engine.device.mark_step()
+            engine.load_weights(self._network.state_dict())
+        for _ in range(_MOST_SCALES):
+            with self._remedy.applied():
+                outputs = engine.backward(images, labels)
+            engine.device.mark_step()
+            output_error = _error(outputs, self._answers.outputs)
+            gradient_error = _error(engine.gradient(), self._answers.gradient)
+            if gradient_error is not None or engine.recipe.precision != "fp16":
+                break
+            with self._remedy.applied():
+                engine.step(images, labels)  # as in training, a step that overflows halves the loss's scale
+            engine.load_weights(self._network.state_dict())
+        return output_error, gradient_error
+
+    @property
+    def _decoy_weights(self) -> dict[str, Tensor]:
+        """Graphs are recorded with other weights and crops, so that one which replays those shows up."""
+        negated = {name: -weight.detach() for name, weight in self._network.named_parameters(remove_duplicate=False)}
+        return self._network.state_dict() | negated
+
+    def _decoy_batch(self, device: Device) -> tuple[Tensor, Tensor]:
+        return (255 - self._images).to(device.torch_device), self._labels.flip(1).to(device.torch_device)
 
     def _repeatable_answers(self) -> tuple[_Remedy, _Answers]:
         answers, is_steady = self._exact(_REMEDIES[0], seed=0)
@@ -166,6 +194,16 @@ def parity_of(
     """Measures any recipe of `network`. The float64 answers are worked out once, when first needed."""
     answers = cache(lambda: ParityCheck.if_possible(network, classes, settings))
     return lambda recipe: check.measure(device, recipe) if (check := answers()) else None
+
+
+@torch.no_grad()
+def _without_zero_layers(network: nn.Module) -> nn.Module:
+    """A copy. A head or a residual branch that starts at zero would hide all that comes before it."""
+    network, generator = copy.deepcopy(network), torch.Generator().manual_seed(0)
+    for name, weight in network.named_parameters():
+        if weight.is_floating_point() and weight.ndim and not name.endswith("bias") and not weight.any():
+            weight.copy_(torch.randn(weight.shape, generator=generator) * 0.3 / math.sqrt(weight[:1].numel() or 1))
+    return network
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,12 +50,7 @@ def time_steps(engine: Engine, clock: Clock, batch: Batch, steps: int) -> tuple[
 
 def time_inference(engine: Engine, clock: Clock, images: torch.Tensor, with_transfer: bool, seconds: float) -> Latency:
     """One query at a time, from uint8 crops to labels. With transfer, both start and end on the host."""
-    host = images.cpu().pin_memory() if engine.recipe.pin_memory else images.cpu()
-    target = engine.device.torch_device
-
-    def query() -> object:
-        return engine.predict(host.to(target, non_blocking=True)).cpu() if with_transfer else engine.predict(images)
-
+    query = query_from_host(engine, images.cpu()) if with_transfer else partial(engine.predict, images)
     repeat_for(clock, query, seconds / 5, least=3, most=WARM_UP_QUERIES)
     times_s = repeat_for(clock, query, seconds, LEAST_QUERIES[50], MOST_QUERIES)
     tails = {
@@ -68,6 +64,12 @@ def time_inference(engine: Engine, clock: Clock, images: torch.Tensor, with_tran
         latencies_ms=[float(f"{1e3 * value:.5g}") for value in times_s],
         **tails,
     )
+
+
+def query_from_host(engine: Engine, images: torch.Tensor) -> Callable[[], object]:
+    """From uint8 images on the host to their labels on the host."""
+    host = engine.device.pinned(images) if engine.recipe.pin_memory else images
+    return lambda: engine.predict(host.to(engine.device.torch_device, non_blocking=True)).cpu()
 
 
 def repeat_for(clock: Clock, work: Callable[[], object], seconds: float, least: int, most: int) -> list[float]:

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from segbench_lib._errors import InputError, RunError, suggest
-from segbench_lib._files import digest, read_json, write_json
+from segbench_lib._files import digest, locked, read_json, write_json
 from segbench_lib.data import Dataset
 from segbench_lib.devices import STOCK, Device
 from segbench_lib.params import Params, TrainingSettings
 from segbench_lib.records import PACE_FREE_SETTINGS, Candidate, Parity, Recipe, code_digest, device_slug
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine, applicable
-from segbench_lib.training._failures import compiler_fault, is_spoilt
+from segbench_lib.training._failures import MOST_DEATHS, compiler_fault, is_spoilt
 from segbench_lib.training._probes import repeat_for
 from segbench_lib.training._provenance import environment, model_libraries
 from segbench_lib.training._team import Team, team_size
@@ -30,6 +30,8 @@ NOISE = 1.02
 # On a CPU, compiling takes each run about two minutes and the search four more, and saves a sixth of the training.
 REPAYING_S = 900.0
 _SECONDS_EACH = 0.5
+_LOCK_WAIT_S = 3000  # within the hour that other cards of a team wait
+_REWRITE_WORDS = ("rewritten", "fused ReLU")
 
 
 def default_recipe(device: Device, name: str, params: Params) -> Recipe:
@@ -44,10 +46,6 @@ def candidates(device: Device, params: Params) -> list[Recipe]:
         for recipe in device.candidates({"auto": None, "on": True, "off": False}[params.compile])
         if not (recipe.training_graphs and params.accumulate > 1)  # a replay would overwrite the gradients so far
     ]
-
-
-def wants_autotune(device: Device, params: Params) -> bool:
-    return params.autotune != "off"
 
 
 def autotune(
@@ -100,12 +98,24 @@ class _Search:
     def run(self, setting: str) -> list[Candidate]:
         if (path := self._path(setting)).exists():  # the first release's choice, which its other seeds ran
             return self._read(path)
-        timed = self._timed(candidates(self.device, self.params), [])
+        timed = self._timed(self._offered(self.params), [])
         if self.device.kind == "cpu" and self.params.compile == "auto" and self._forecast_s(timed) > REPAYING_S:
             wanted = (STOCK, fastest(timed).label)
-            compiled = candidates(self.device, self.params.model_copy(update={"compile": "on"}))
+            compiled = self._offered(self.params.model_copy(update={"compile": "on"}))
             return self._timed([r.but(label=f"{r.label}, compiled") for r in compiled if r.label in wanted], timed)
         return timed
+
+    def _offered(self, params: Params) -> list[Recipe]:
+        """Without those that come to the same for this network and optimiser, or a label for what is not done."""
+        distinct: dict[Recipe, Recipe] = {}
+        for wanted in candidates(self.device, params):
+            recipe = applicable(wanted, self.network)
+            if recipe != wanted:
+                kept = [words for words in recipe.label.split(", ") if words not in _REWRITE_WORDS]
+                recipe = recipe.but(label=", ".join(kept) or "plain")
+            if is_stock(recipe) or recipe.but(label="") not in distinct:
+                distinct[recipe.but(label="")] = recipe
+        return list(distinct.values())
 
     @property
     def _batch_size(self) -> int:
@@ -119,12 +129,22 @@ class _Search:
         return self.params.epochs * steps * step_ms / 1e3
 
     def _timed(self, recipes: list[Recipe], earlier: list[Candidate]) -> list[Candidate]:
-        """`earlier`, then `recipes`. Each is saved once timed, so a search that is cut short goes on."""
-        recipes = [applicable(recipe, self.network) for recipe in recipes]
+        """`earlier`, then `recipes`. Seeds that start together on a cluster wait for the first one's choice."""
         path = self._path(self._key(recipes))
+        with locked(
+            path.with_suffix(".lock"), _LOCK_WAIT_S, "Another process is still timing the candidates of `tuned`."
+        ):
+            timed = earlier + self._completed(path, recipes)
+            if all(candidate.problem for candidate in timed):
+                path.unlink()  # a list with no winner is not worth keeping
+        fastest(timed)
+        return timed
+
+    def _completed(self, path: Path, recipes: list[Recipe]) -> list[Candidate]:
+        """Each is saved once timed, so a search that is cut short goes on."""
         timed = self._read(path) if path.exists() else []
         for recipe in recipes[len(timed) :]:
-            timed.append(self._attempt(recipe))
+            timed.append(self._attempt_unless_fatal(recipe, path.with_suffix(".trying")))
             write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
             if timed[-1].problem and is_spoilt(self.device):
                 raise RunError(
@@ -135,10 +155,18 @@ class _Search:
                 self.device.forget_compiled()  # or its graphs' memory would stay reserved for the whole run
             gc.collect()
             self.device.release_memory()
-        if all(candidate.problem for candidate in earlier + timed):
-            path.unlink()  # a list with no winner is not worth keeping
-        fastest(earlier + timed)
-        return earlier + timed
+        return timed
+
+    def _attempt_unless_fatal(self, recipe: Recipe, marker: Path) -> Candidate:
+        """A vendor's runtime may end the process instead of raising. `marker` counts how often it has."""
+        deaths = read_json(marker) if marker.exists() else 0
+        write_json(marker, deaths + 1)
+        try:
+            if deaths >= MOST_DEATHS:
+                return Candidate(recipe=recipe, problem="the process was killed here twice")
+            return self._attempt(recipe)
+        finally:
+            marker.unlink(missing_ok=True)
 
     def _attempt(self, recipe: Recipe) -> Candidate:
         try:
@@ -146,7 +174,7 @@ class _Search:
         except (InputError, RunError):
             raise
         except Exception as error:  # one setting that a back end lacks must not cost the others
-            if compiler_fault(error) and recipe.label == candidates(self.device, self.params)[0].label:
+            if compiler_fault(error) and recipe == self._offered(self.params)[0]:
                 raise  # without a compiler this device would meet the others unarmed
             problem = "did not compile" if compiler_fault(error) else f"raised {type(error).__name__}"
             return Candidate(recipe=recipe, problem="out of memory" if self.device.is_out_of_memory(error) else problem)

@@ -12,12 +12,11 @@ from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
 from segbench_lib.params import Params
 from segbench_lib.records import Epoch, Prediction, Result, TestScores
-from segbench_lib.training._checkpoints import Checkpoints
+from segbench_lib.training._checkpoints import Checkpoints, Progress
 from segbench_lib.training._clock import Clock, added
 from segbench_lib.training._console import GrowingFigure, shown_path
 from segbench_lib.training._filing import file_record, name_beside_others
 from segbench_lib.training._gallery import gallery
-from segbench_lib.training._progress import Progress
 from segbench_lib.training._rig import Rig
 from segbench_lib.training._steps import Steps, speed_line
 from segbench_lib.training._trained import frame_height
@@ -99,6 +98,7 @@ class Run(Steps):
                 # What `load_trained` needs. A builder wants paths, which the record's `model_args` do not hold.
                 rest = self._job.params.model_dump(include={"model_args", "image_bands", "image_range"})
                 rest |= {"frame_height": frame_height(self._job.dataset), "model_source": self._model_source}
+                rest["test_loss"] = result.test.loss  # tells them from a repeat's, which come to lie in this folder
                 path = self._checkpoints.save_best(self._progress.best | rest | {"params": result.params})
                 self._console.say(f"saved {shown_path(path)}")
                 result.run.name = name_beside_others(folder, result, self._console.say)

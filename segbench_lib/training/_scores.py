@@ -24,7 +24,7 @@ class Tally:
         if self._pending_pixels + pixels > self._limit:
             self._drain()
         self._pending_pixels += pixels
-        self._device_loss += loss_sum
+        self._device_loss += loss_sum.detach()  # a replayed training graph gives every output a gradient
         self._device_counts += confusion
 
     def total(self, team: Team) -> tuple[float, np.ndarray]:

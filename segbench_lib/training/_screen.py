@@ -15,7 +15,6 @@ from segbench_lib._files import write_json
 from segbench_lib._interrupts import uninterrupted
 from segbench_lib._load import LoadWatch, own_processes
 from segbench_lib._units import plural
-from segbench_lib.data import Dataset, prepare
 from segbench_lib.devices import Device
 from segbench_lib.params import Params
 from segbench_lib.records import (
@@ -31,6 +30,7 @@ from segbench_lib.records import (
 from segbench_lib.training import _cameras
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._console import Console, shown_path
+from segbench_lib.training._feeds import generated_frames
 from segbench_lib.training._launch import EPOCHS, ShortLaunch
 from segbench_lib.training._probes import repeat_for
 from segbench_lib.training._rig import Rig
@@ -40,7 +40,6 @@ _SHARES = {"training": 0.5, "inference": 0.2, "cameras": 0.3}
 _INFERENCE_PROBES = 4
 _MOST_PROBE_STEPS = 6
 _SHORTENED = {"epochs", "trace", "autotune", "probe_steps", "latency_seconds"}
-_FRAMES = 24  # of which 16 are trained on
 _CROPS_PER_FRAME = 8  # for each crop of a batch, so that an epoch has 128 steps
 
 
@@ -72,8 +71,11 @@ class Screening(ShortLaunch):
         # On a card, each candidate takes minutes to compile. A CPU would compile only for a run of many epochs.
         skips_search = device.kind != "cpu" and params.autotune == "auto"
         brief = self._params.changed(epochs=1, trace=False, autotune="off" if skips_search else params.autotune)
+        crops = min(1000, _CROPS_PER_FRAME * params.batch_size)
         with device.memory_guard():
-            super().__init__(device, generated_frames(params), brief, recipe, seed=number)
+            super().__init__(
+                device, generated_frames(params, classes="study", crops_per_frame=crops), brief, recipe, seed=number
+            )
         self.name = f"{entrant}_{number}"
         self._console = Console(self.name, params.results_folder / "screening")
         self._key = screen_key(params)
@@ -167,18 +169,3 @@ class Screening(ShortLaunch):
             checkpoint_s=checkpoint_s,
             least_accumulate=self._fit_with,
         )
-
-
-def generated_frames(params: Params) -> Dataset:
-    """Scenes in the study's classes, as much larger than the crop as CARLA's 800x600 is than the study's."""
-    settings = {
-        "generated_frames": _FRAMES,
-        "generated_height": min(8192, params.crop_height * 25 // 16),
-        "generated_width": min(8192, params.crop_width * 25 // 16),
-        "frame_height": None,
-        "classes": "study",
-        "crops_per_frame": min(1000, _CROPS_PER_FRAME * params.batch_size),
-    }
-    return prepare(
-        Params.model_validate(settings | params.model_dump(include={"workdir", "crop_height", "crop_width"}))
-    )

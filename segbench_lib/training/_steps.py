@@ -45,6 +45,7 @@ from segbench_lib.training._rig import Job, Rig, StepTimes
 from segbench_lib.training._team import Team, team_size
 
 T = TypeVar("T")
+_SOFTMAX = "The network ends in a softmax and the loss applies another, which slows learning. Return the logits."
 
 
 @dataclass
@@ -88,16 +89,20 @@ class Steps:
                 check_loss(params, classes)
                 class_weights(params, dataset)  # a wrong number of them is refused before any autotuning
                 network, weights_note = first_network(params, classes, seed)
-                self.model, idle = examine(params.model, network, classes, info.crop_height, info.crop_width)
+                examined = examine(params.model, network, classes, info.crop_height, info.crop_width)
                 self._settings = recorded_settings(params)
                 self._libraries = model_libraries(params, network)
             if weights_note:
                 self._found.notes["weights"] = weights_note
                 self._console.say(weights_note)
+            self.model, idle = examined.info, examined.idle_parameters
+            if examined.gives_shares and ":" not in params.loss:
+                self._found.notes["softmax"] = _SOFTMAX
+                self._console.say(_SOFTMAX)
             if idle:
                 self._found.notes["idle"] = f"{idle:,} parameters get no gradient: the loss does not depend on them."
             self._parity = parity_of(device, network, classes, params)
-            if chosen is None and recipe == "tuned" and _recipes.wants_autotune(device, params):
+            if chosen is None and recipe == "tuned" and params.autotune != "off":
                 with clock.part("autotune"):
                     self._candidates = _recipes.autotune(
                         device, team, network, dataset, params, self._setting, self._parity

@@ -15,7 +15,7 @@ from torch import nn
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, write_json
 from segbench_lib._interrupts import uninterrupted
-from segbench_lib.data import Dataset, PngCrops, prepare
+from segbench_lib.data import Dataset, PngCrops
 from segbench_lib.devices import Device
 from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
@@ -33,8 +33,8 @@ from segbench_lib.records import (
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._console import progress_bar
 from segbench_lib.training._engine import Engine, applicable
-from segbench_lib.training._failures import compiler_fault, explain_interrupt, is_spoilt
-from segbench_lib.training._feeds import Batch, LoaderFeed, open_feed
+from segbench_lib.training._failures import MOST_DEATHS, compiler_fault, explain_interrupt, is_spoilt
+from segbench_lib.training._feeds import Batch, LoaderFeed, generated_frames, open_feed
 from segbench_lib.training._filing import file_record
 from segbench_lib.training._losses import check_loss
 from segbench_lib.training._monitor import Monitor
@@ -47,7 +47,6 @@ CLASSES = 20
 _WARM_STEPS = 2
 _BARE_STEPS = 4
 _SPOILT = ", which crashed the device"
-_MOST_DEATHS = 2  # once may be the user stopping the sweep
 
 
 class Sweep:
@@ -128,7 +127,7 @@ class Sweep:
             point.status, point.detail = "skipped", "a smaller size crashed the device"
         elif self._overflows(point):
             point.status, point.detail = "skipped", "a layer would have more elements than this torch can address"
-        elif deaths >= _MOST_DEATHS:
+        elif deaths >= MOST_DEATHS:
             point.status, point.detail = "out of memory", "presumably: the process was killed here twice"
             point.inference_ms.clear()
         else:
@@ -265,13 +264,7 @@ class Sweep:
 
     @cached_property
     def _dataset(self) -> Dataset:
-        """Generated frames, as much larger than the crop as CARLA's 800x600 is than the study's."""
-        height, width = self._params.crop_height, self._params.crop_width
-        size = {"generated_height": min(8192, height * 25 // 16), "generated_width": min(8192, width * 25 // 16)}
-        crops = {"crop_height": height, "crop_width": width, "frame_height": None}
-        return prepare(
-            Params.model_validate({"workdir": self._params.workdir, "generated_frames": 24, **size, **crops})
-        )
+        return generated_frames(self._params)
 
 
 def _largest_output(network: nn.Module, point: Point) -> int:

@@ -90,6 +90,8 @@ def _steps(device: Device, tuned: Recipe) -> list[tuple[str, Recipe, dict[str, A
     change("channels last", tuned.channels_last, channels_last=True)
     if tuned.kernel_search:
         change("kernel search", True, kernel_search=True, deterministic=False)
+    elif recipe.deterministic and not tuned.deterministic:
+        change("not deterministic", True, deterministic=False)
     if tuned.fused_optimizer:
         change("fused optimiser", True, fused_optimizer=True)
     if rewrites := {name: True for name in _REWRITES if getattr(tuned, name)}:

@@ -105,6 +105,10 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
             "the run was made, or train it again."
         )
     state = read_checkpoint(folder / _weights_of(result))
+    if state.get("test_loss", result.test.loss) != result.test.loss:
+        warnings.warn(
+            f"A repeat has replaced the weights of {path.name}, so these are not those it tested.", stacklevel=2
+        )
     width = result.params.get("width")
     arguments = {**(state.get("model_args") or {}), **(model_args or {})}
     refresh_code(result.model.name)

@@ -81,3 +81,26 @@ def greedy(classes):
 
 def pooled(classes):
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(3), nn.Conv2d(3, classes, 1), nn.Upsample((32, 48)))
+
+
+def with_softmax(classes):
+    return nn.Sequential(nn.Conv2d(3, classes, 1), nn.Softmax(1))
+
+
+class _Crashing(nn.Conv2d):
+    def forward(self, images):
+        if len(images) == 3 and images.is_contiguous():
+            from segbench_lib.devices._cpu import Cpu
+
+            Cpu.synchronize = _illegal_access
+            _illegal_access()
+        return super().forward(images)
+
+
+def _illegal_access(*_):
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def crashing(classes):
+    """At three crops, channels first, it spoils the device for the rest of the process, as a card may be spoilt."""
+    return _Crashing(3, classes, 1)

@@ -2,9 +2,11 @@
 
 import gc
 import json
+import os
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 from segbench_lib.devices import open_device
 
@@ -13,10 +15,11 @@ device, folder = open_device("hpu-lazy"), Path(sys.argv[1])
 import torch  # noqa: E402
 from habana_frameworks.torch.core import state  # noqa: E402
 
-from segbench_lib import params  # noqa: E402
+from segbench_lib import InputError, RunError, params  # noqa: E402
 from segbench_lib.devices import _gaudi  # noqa: E402
-from segbench_lib.training import _probes, _recipes  # noqa: E402
+from segbench_lib.training import _acceptance, _probes, _recipes  # noqa: E402
 from segbench_lib.training._engine import Engine  # noqa: E402
+from segbench_lib.training._failures import explained  # noqa: E402
 from segbench_lib.training._monitor import Monitor  # noqa: E402
 
 network, settings, seen = torch.nn.Conv2d(3, 2, 1), params.Params(), {}
@@ -41,6 +44,14 @@ def peak_gib(size, phase="train"):
         Engine(device, network, 2, settings, device.reference()).step(*batch(size))
     peak_bytes = monitor.phases()[phase].peak_allocated_bytes
     return peak_bytes and peak_bytes / 2**30
+
+
+def failure(fault, work):
+    try:
+        with mock.patch.dict(os.environ, {f"STAND_IN_{fault}": "1"}), explained(device, 2):
+            work()
+    except (InputError, RunError) as error:
+        return str(error)
 
 
 state.workspace_a_sample = 2**30
@@ -69,4 +80,12 @@ seen["calls"] = sorted(set(state.calls))
 
 _gaudi.OPEN_FILES, _gaudi.ACCELERATORS = folder / "fd", folder / "accel"
 seen["watts"] = device.meter().power_w()
+_acceptance.WIDTH = 2
+seen["graphs"] = _acceptance._outcome(device, _acceptance.Acceptance(device, folder, "auto").graphs)[0]
+seen["failures"] = [
+    failure("UNUSED", lambda: _gaudi.Gaudi("hpu-eager")),
+    failure("BUSY", lambda: open_device("hpu-lazy")),
+    failure("FULL", lambda: trained(plain, 1)),
+    failure("NO_WORKSPACE", lambda: trained(plain, 1)),
+]
 print(json.dumps(seen))

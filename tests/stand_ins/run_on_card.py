@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,12 +10,13 @@ from simulated_card import state
 
 from segbench_lib import RunError, data, params, training
 from segbench_lib.devices import open_device
+from segbench_lib.devices._gaudi import Gaudi
 from segbench_lib.models import _unet
-from segbench_lib.training import _acceptance, _loop, _probes, _screen, _self_test, _sweep
+from segbench_lib.training import _acceptance, _feeds, _loop, _parity, _probes, _screen, _sweep
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._loop import Loop
 
-SMALL = {"epochs": 1, "workers": 0, "width": 2, "generated_frames": 10, "crops_per_frame": 2, "crop_width": 32}
+SMALL = {"epochs": 1, "workers": 0, "width": 2, "generated_frames": 7, "crops_per_frame": 2, "crop_width": 32}
 BRIEF = {"probe_steps": 3, "latency_seconds": 0.001, "sweep.point_seconds": 0.001}
 device, workdir = open_device("sim"), Path(sys.argv[1])
 settings = params.load("smoke", SMALL | BRIEF | {"sweep.batch_sizes": [4], "sweep.models": "unet"}, workdir)
@@ -23,6 +25,7 @@ dataset, seen = data.prepare(settings), {"epochs": [], "recipes": {}}
 _unet.LEVELS = 2
 _probes.LEAST_QUERIES[50] = _loop.WARM_UP_STEPS = _sweep._WARM_STEPS = _screen._CROPS_PER_FRAME = 1
 _probes._LARGEST_SIDE = 0
+_feeds._GENERATED_FRAMES, _parity.SIDE = 7, 32
 train = Loop.train
 
 
@@ -64,8 +67,8 @@ def exercise(name, recipe):
 
 
 def doctor(*names):
-    checks = _self_test._checks(_acceptance.Acceptance(device, workdir, "off"), "full")
-    return {name: _self_test._outcome(device, checks[name])[0] for name in names}
+    checks = _acceptance._checks(_acceptance.Acceptance(device, workdir, "off"), "full")
+    return {name: _acceptance._outcome(device, checks[name])[0] for name in names}
 
 
 def plant(fault):
@@ -86,6 +89,11 @@ exercise("reference", device.reference())
 recipes = device.candidates(False)
 for recipe in (*recipes[:-1], recipes[-1].but(precision="fp16", feed="loader")):
     exercise("tuned", recipe)
+device.confusion = partial(Gaudi.confusion, device)  # this and channels first are what the other vendors add
+exercise("tuned", recipes[1].but(label="rewritten, channels first", channels_last=False))
+del device.confusion
+options = {"augment": ["flip", "zoom", "colour"], "loss": "cross_entropy+dice", "class_weights": "balanced"}
+training.Run(device, dataset, settings.changed(**options, accumulate=2, normalise="imagenet"), "tuned", seed=1).fit()
 Loop.train, torch.randn = train, randn
 
 seen["planted"] = [

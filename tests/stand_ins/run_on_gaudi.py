@@ -15,7 +15,9 @@ from segbench_lib import data, params, training  # noqa: E402
 torch.randn = lambda *_: torch.ones(8, 8)  # for the matrix probe: many processors emulate bf16, at a crawl
 if "no-wait" in sys.argv:
     device.synchronize = lambda: None
-settings = params.load("smoke", {"epochs": 1, "workers": 0, "compile": "auto"}, sys.argv[2])
+settings = params.load(
+    "smoke", {"epochs": 1, "workers": 0, "compile": "auto", "width": 2, "probe_steps": 3}, sys.argv[2]
+)
 dataset, seen = data.prepare(settings), {}
 for recipe in ("reference", "tuned"):
     run = training.Run(device, dataset, settings, recipe, seed=1)

@@ -2,4 +2,4 @@
 
 import os
 
-LAZY = os.environ.get("STAND_IN_FORCES_MODE", os.environ.get("PT_HPU_LAZY_MODE", "0")) == "1"
+LAZY = os.environ.get("PT_HPU_LAZY_MODE", "0") == "1"

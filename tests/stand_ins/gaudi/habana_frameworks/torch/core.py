@@ -99,13 +99,25 @@ def _compile(module, backend, dynamic):
 
 def _wrap_in_hpu_graph(module):
     state.calls.append("hpu_graph")
+    return _recorded(module)
+
+
+def _recorded(module):
+    """A graph keeps the tensors that it was first given, and each replay copies the new ones over them."""
+    forward, inputs = module.forward, {}
+
+    def replay(*given):
+        kept = inputs.setdefault(given[0].shape, given)
+        return forward(*(old.copy_(new) for old, new in zip(kept, given, strict=True)))
+
+    module.forward = replay
     return module
 
 
 def _cache_training_graphs(model, inplace=True, allow_unused_input=False):
     assert inplace and allow_unused_input and not isinstance(model, torch.nn.parallel.DistributedDataParallel)
     state.calls.append("ModuleCacher")
-    return model
+    return _recorded(model)
 
 
 def _module_to(module, *arguments, **named):
@@ -115,7 +127,8 @@ def _module_to(module, *arguments, **named):
     return moved
 
 
-def _pin(tensor, *_):
+def _pin(tensor, device=None):
+    assert device == "hpu", "older torch would pin it for CUDA"
     state.calls.append("pinned")
     return tensor
 
