@@ -113,7 +113,8 @@ def batch_for(free_bytes: int) -> int:
 
 def settings_for(device: Any, overrides: dict[str, Any], workdir: str) -> params.Params:
     if device.kind == "cpu":
-        return params.load("quick", {"generated_frames": 36} | overrides, workdir)
+        # As in a run long enough to compile, since stock is compiled too.
+        return params.load("quick", {"generated_frames": 36, "compile": "on"} | overrides, workdir)
     size = {"generated_frames": 40, "generated_height": 600, "generated_width": 800}
     batch_size = batch_for(device.capacity_bytes)
     return params.load("study", {"data": None, "split": "frame", "batch_size": batch_size} | size | overrides, workdir)
@@ -156,6 +157,8 @@ def search(device: Any, clock: Any, settings: params.Params, most_s: float) -> C
         except RuntimeError as error:
             timed.insert(0, Candidate(recipe=recipe, problem=f"raised {type(error).__name__}"))
             print(f"  {recipe.label}: {timed[0].problem}")
+        if recipe.graphs:
+            device.forget_compiled()  # or its graphs' memory would stay reserved
         release(device)
     fastest = _recipes.fastest(timed)
     return next(found for found in timed if found.recipe == fastest)
@@ -190,7 +193,7 @@ def against_stock(run: Any, clock: Any, rounds: Rounds, found: dict[str, Any]) -
 
     def race(title: str, work: Work, stock_work: Callable[[Stock], Work], samples: int) -> tuple[float, Stock]:
         works = {f"stock: {stock.label}": stock_work(stock) for stock in stocks}
-        slowest_s = max([clock.time(warm) for _ in range(3)][-1] for warm in (work, *works.values()))
+        slowest_s = max([clock.time(warm) for _ in range(4)][-1] for warm in (work, *works.values()))
         calls = min(max(int(TURN_S / slowest_s), 1), 15)
         heats = take_turns(clock, works, range(3), calls)
         best = min(heats, key=lambda label: statistics.median(heats[label]))
@@ -200,8 +203,8 @@ def against_stock(run: Any, clock: Any, rounds: Rounds, found: dict[str, Any]) -
     def train_peak(step: Work) -> int:
         """The most that steps hold beyond what was held before them."""
         gc.collect()
+        device.reset_peak_memory()  # first, since it recounts what recorded graphs hold
         held = device.memory().allocated_bytes
-        device.reset_peak_memory()
         clock.time(lambda: [step() for _ in range(3)])
         return (device.memory().peak_allocated_bytes or held) - held
 

@@ -37,6 +37,18 @@ class PlainUNet(nn.Module):
         return self.head(x)
 
 
+class _Predictor(nn.Module):
+    def __init__(self, model: nn.Module, device: Any, recipe: Any):
+        super().__init__()
+        self.model = model
+        self.device = device
+        self.recipe = recipe
+
+    def forward(self, x: Tensor) -> Tensor:
+        with self.device.autocast(self.recipe):
+            return self.model(x).argmax(1)
+
+
 class Stock:
     """channels_last and fused Adam, on inputs that are already floats on the device. It keeps no scores."""
 
@@ -54,15 +66,10 @@ class Stock:
             with device.autocast(recipe):
                 return F.cross_entropy(model(x), y, ignore_index=255)
 
-        def predict(x: Tensor) -> Tensor:
-            with device.autocast(recipe):
-                return model(x).argmax(1)
-
         self._loss: Callable[..., Tensor] = loss
-        self._predict: Callable[..., Tensor] = predict
+        self._predict = device.compile(_Predictor(model, device, recipe), recipe, training=False)  # or an HPU graph
         if recipe.compiler:
             self._loss = torch.compile(loss, backend=recipe.compiler, dynamic=False)
-            self._predict = torch.compile(predict, backend=recipe.compiler, dynamic=False)
 
     @classmethod
     def contenders(cls, device: Any, classes: int, settings: Any, images: Tensor, labels: Tensor) -> list["Stock"]:

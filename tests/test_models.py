@@ -47,13 +47,14 @@ def test_a_seed_fixes_the_weights_and_leaves_the_global_generator_alone():
 
 
 @pytest.mark.parametrize(
-    ("name", "skip_bias", "pad"),
-    [("unet", *flags) for flags in itertools.product([False, True], repeat=2)][1:] + [("unetpp", True, True)],
+    ("name", "skip_bias", "pad", "as_products"),
+    [("unet", *flags, False) for flags in itertools.product([False, True], repeat=2)][1:]
+    + [("unetpp", True, True, False), ("unet", False, False, True), ("unetpp", True, False, True)],
 )
-def test_rewrites_keep_outputs_gradients_and_statistics(name, skip_bias, pad):
+def test_rewrites_keep_outputs_gradients_and_statistics(name, skip_bias, pad, as_products):
     plain = build_model(name, 5, 3).double()
     fast = copy.deepcopy(plain)
-    rewrite(fast, skip_bias, pad)
+    rewrite(fast, skip_bias, pad, as_products)
     twin = folded(fast, torch.float64, conv_relu)
     generator = torch.Generator().manual_seed(0)
     for _ in range(3):

@@ -65,6 +65,19 @@ def test_micro_batches_give_the_whole_batchs_gradient(cpu, accumulate, settings,
     assert sizes == {1: [5], 2: [3, 2]}.get(accumulate, [1] * 5)
 
 
+@pytest.mark.parametrize(("settings", "plain_loss"), LOSSES)
+@pytest.mark.parametrize("layout", ["rows", "planes"])
+def test_each_layout_gives_the_plain_loss(layout, settings, plain_loss):
+    _, labels = uneven_batch()
+    logits = (60 * torch.randn(5, 3, 16, 16, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    loss = Loss(params.Params(**settings), 3, layout)
+    if "class_weights" in settings:
+        loss.weights.copy_(torch.tensor(settings["class_weights"]))
+    found, wanted = loss(logits, loss.converted(labels)) / loss.mass(labels).sum(), plain_loss(logits, labels.long())
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(wanted, logits))
+
+
 def test_more_micro_batches_than_crops_are_refused():
     with pytest.raises(InputError, match="accumulate is 3, but a card's share of the batch is only 2"):
         params.load("smoke", {"accumulate": 3, "cards": [1, 2]})

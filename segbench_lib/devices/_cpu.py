@@ -6,12 +6,13 @@ import os
 import platform
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from segbench_lib._host import core_count
 from segbench_lib.devices._device import STOCK, Device, Found, MemoryUse, conv_relu, local_rank, tool_output
@@ -71,17 +72,28 @@ class Cpu(Device):
             channels_last=True,
             fused_optimizer=True,
             skip_bias=True,
+            as_products=bool(compiled),  # only a compiler makes the shuffling of pixels free
             fold_norm=True,
             fuse_relu=not compiled,  # the compiler fuses it with more
             static_shapes=True,
             feed="resident",
             compiler="inductor" if compiled else None,
         )
-        recipes = [lean, lean.but(label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False)]
+        recipes = [
+            lean,
+            lean.but(label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False, as_products=False),
+        ]
         if "bf16" in self.precisions:
             recipes.insert(0, lean.but(label="bf16, rewritten", precision="bf16"))
-        plain = {"skip_bias": False, "fold_norm": False, "fuse_relu": False}
+        plain = {"skip_bias": False, "as_products": False, "fold_norm": False, "fuse_relu": False}
         return [*recipes, recipes[0].but(label=STOCK, **plain)]
+
+    def compile(self, module: nn.Module, recipe: Recipe, training: bool) -> Callable[..., Any]:
+        compiled = super().compile(module, recipe, training)
+        if not (recipe.compiler and recipe.as_products and training):
+            return compiled
+        # Or the compiler would keep a view of each activation, and beside it a ReLU mask that is slow to write.
+        return torch._functorch.config.patch(recompute_views=True)(compiled)  # type: ignore[attr-defined]
 
     @staticmethod
     def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

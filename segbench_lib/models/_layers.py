@@ -34,13 +34,33 @@ class Head(nn.Conv2d):
 
     def __init__(self, inputs: int, classes: int):
         super().__init__(inputs, classes, 1)
-        self.pad_channels = False
+        self.pad_channels = self.as_products = False
 
     def forward(self, features: Tensor) -> Tensor:
+        assert self.bias is not None
+        if self.as_products:  # with a plane for each class, the loss and the argmax take many pixels at once
+            logits = torch.bmm(self.weight.flatten(1).expand(len(features), -1, -1), features.flatten(2))
+            return (logits + self.bias[:, None].to(logits.dtype)).unflatten(2, features.shape[2:])
         if not self.pad_channels:
             return super().forward(features)
-        assert self.bias is not None
         return F.conv2d(features, padded(self.weight, 0), padded(self.bias, 0))[:, : self.out_channels]
+
+
+class Up(nn.ConvTranspose2d):
+    """2x2 transposed convolution that doubles the size. Its patches do not overlap, so it is one matrix product."""
+
+    def __init__(self, inputs: int, outputs: int):
+        super().__init__(inputs, outputs, 2, stride=2)
+        self.as_products = False
+
+    def forward(self, features: Tensor) -> Tensor:  # type: ignore[override]
+        if not self.as_products:
+            return super().forward(features)
+        assert self.bias is not None
+        count, _, height, width = features.shape
+        patches = features.permute(0, 2, 3, 1).flatten(0, 2) @ self.weight.permute(0, 2, 3, 1).flatten(1)
+        pixels = patches.view(count, height, width, 2, 2, -1).transpose(2, 3).reshape(count, 2 * height, 2 * width, -1)
+        return (pixels + self.bias.to(pixels.dtype)).permute(0, 3, 1, 2)
 
 
 def block(inputs: int, outputs: int) -> nn.Sequential:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib.models._layers import ConvUnit, Head, padded
+from segbench_lib.models._layers import ConvUnit, Head, Up, padded
 
 ConvRelu = Callable[[Tensor, Tensor, Tensor], Tensor]
 Network = TypeVar("Network", bound=nn.Module)
@@ -18,11 +18,13 @@ def can_rewrite(model: nn.Module) -> bool:
     return any(isinstance(layer, ConvUnit) for layer in model.modules())
 
 
-def rewrite(model: nn.Module, skip_bias: bool, pad_channels: bool) -> None:
+def rewrite(model: nn.Module, skip_bias: bool, pad_channels: bool, as_products: bool) -> None:
     """Switch the layers in place. Their weights, and so checkpoints, stay as they are."""
     for layer in model.modules():
         if isinstance(layer, ConvUnit | Head):
             layer.pad_channels = pad_channels
+        if isinstance(layer, Up | Head):
+            layer.as_products = as_products
         if isinstance(layer, ConvUnit):
             layer.skip_bias = skip_bias
             assert layer.conv.bias is not None

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib.models._layers import Head, block
+from segbench_lib.models._layers import Head, Up, block
 
 LEVELS = 5
 
@@ -14,7 +14,7 @@ class UNet(nn.Module):
         super().__init__()
         widths = [width * 2**level for level in range(LEVELS)]
         self.down = nn.ModuleList(map(block, [3, *widths], widths))
-        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * wide, wide, 2, stride=2) for wide in widths[-2::-1])
+        self.up = nn.ModuleList(Up(2 * wide, wide) for wide in widths[-2::-1])
         self.merge = nn.ModuleList(block(2 * wide, wide) for wide in widths[-2::-1])
         self.head = Head(width, classes)
 
@@ -38,7 +38,7 @@ class UNetPlusPlus(nn.Module):
         self.up, self.merge = nn.ModuleDict(), nn.ModuleDict()
         for level, wide in enumerate(widths):
             for column in range(1, LEVELS - level):
-                self.up[f"{level}_{column}"] = nn.ConvTranspose2d(2 * wide, wide, 2, stride=2)
+                self.up[f"{level}_{column}"] = Up(2 * wide, wide)
                 self.merge[f"{level}_{column}"] = block((column + 1) * wide, wide)
         self.head = Head(width, classes)
 

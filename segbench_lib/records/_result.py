@@ -40,6 +40,7 @@ class Recipe(Stored):
     step_marks: bool = False
     skip_bias: bool = False
     pad_channels: bool = False
+    as_products: bool = False  # the head and the transposed convolutions
     fold_norm: bool = False
     fuse_relu: bool = False
     static_shapes: bool = False

@@ -11,7 +11,7 @@ from segbench_lib.devices import Device, conv_relu
 from segbench_lib.models import Segmenter, can_rewrite, enlarged, folded, refresh, rewrite
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Recipe
-from segbench_lib.training._losses import Loss
+from segbench_lib.training._losses import Layout, Loss
 from segbench_lib.training._scores import Tally
 from segbench_lib.training._team import Team
 
@@ -50,10 +50,11 @@ class _Score(_Logits):
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """What is minimised, the part of it that is reported, the confusion and the logits."""
-        heads, labels = self.heads(images), labels.long()
+        heads = self.heads(images)
         objective, loss_sum = self.loss.of_heads(heads, labels)
         logits = heads[0].detach()
-        return objective, loss_sum.detach(), self.device.confusion(labels, logits.argmax(1), logits.shape[1]), logits
+        confusion = self.device.confusion(labels.long(), logits.argmax(1), logits.shape[1])
+        return objective, loss_sum.detach(), confusion, logits
 
 
 class Engine:
@@ -73,7 +74,7 @@ class Engine:
         recipe, self._start = self.recipe, network.state_dict()
         device.apply(recipe)
         self.model = Segmenter(copy.deepcopy(network), settings.normalise)
-        rewrite(self.model, recipe.skip_bias, recipe.pad_channels)
+        rewrite(self.model, recipe.skip_bias, recipe.pad_channels, recipe.as_products)
         if recipe.channels_last:
             self.model = self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.model = self.model.to(device.torch_device)
@@ -85,7 +86,8 @@ class Engine:
             fused = conv_relu if recipe.compiler else device.conv_relu
             self._twin = folded(self.model, DTYPES[recipe.precision], fused if recipe.fuse_relu else None)
         self._accumulate = settings.accumulate
-        self._loss = Loss(settings, classes, recipe.channels_last and device.kind == "cpu").to(device.torch_device)
+        layout: Layout = "rows" if recipe.channels_last and device.kind == "cpu" else "any"
+        self._loss = Loss(settings, classes, "planes" if recipe.as_products else layout).to(device.torch_device)
         scoring = _Score(self.model, device, recipe, self._loss)
         self._shared = self.team.wrap(scoring, has_idle_weights, recipe.bucket_views)
         self._train = device.compile(self._shared, recipe, training=True)
@@ -126,7 +128,7 @@ class Engine:
         return self._add_gradient(*last, divisor)
 
     def _add_gradient(self, images: Tensor, labels: Tensor, divisor: Tensor | None) -> Tensor:
-        objective, loss_sum, confusion, logits = self._train(images, labels)
+        objective, loss_sum, confusion, logits = self._train(images, self._loss.converted(labels))
         loss = objective / (self._divisor(confusion.sum()) if divisor is None else divisor)
         (self._scaler.scale(loss) if self._scaler else loss).backward()
         self.tally.add(loss_sum, confusion, labels.numel())
@@ -150,7 +152,7 @@ class Engine:
     @torch.no_grad()
     def score(self, images: Tensor, labels: Tensor) -> Tensor:
         """Add one batch to the tally without training. Returns the logits."""
-        _, loss_sum, confusion, logits = self._score(images, labels)
+        _, loss_sum, confusion, logits = self._score(images, self._loss.converted(labels))
         self.tally.add(loss_sum, confusion, labels.numel())
         self.device.mark_step()
         return logits
@@ -209,7 +211,7 @@ def applicable(recipe: Recipe, network: nn.Module) -> Recipe:
     """`recipe` without the rewrites that this network has no layers for, so that the record stays true."""
     if can_rewrite(network):
         return recipe
-    return recipe.but(skip_bias=False, pad_channels=False, fold_norm=False, fuse_relu=False)
+    return recipe.but(skip_bias=False, pad_channels=False, as_products=False, fold_norm=False, fuse_relu=False)
 
 
 def _on_host(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,20 +14,26 @@ from segbench_lib.data import IGNORE, Dataset
 from segbench_lib.models import import_function
 from segbench_lib.params import TrainingSettings
 
+# How the logits lie in memory: with a pixel's classes together, or with a plane of pixels for each class.
+Layout = Literal["any", "rows", "planes"]
+
 
 class Loss(nn.Module):
     """Its value over `mass(labels).sum()` is the mean that is minimised. Class weights are 1 until they are set."""
 
     weights: Tensor | None
 
-    def __init__(self, settings: TrainingSettings, classes: int, as_rows: bool = False):
-        """`as_rows` saves a CPU two transposing copies of channels-last logits."""
+    def __init__(self, settings: TrainingSettings, classes: int, layout: Layout = "any"):
         super().__init__()
         self._terms = settings.loss.split("+")
-        self._as_rows = as_rows
+        self._layout = layout
         self._aux_weight = settings.aux_weight
         self._own = copy.deepcopy(import_function("loss", settings.loss)) if ":" in settings.loss else None
         self.register_buffer("weights", torch.ones(classes) if settings.class_weights else None)
+
+    def converted(self, labels: Tensor) -> Tensor:
+        """Call it outside compiled code, which would convert each label again for every class."""
+        return labels.float() if self._layout == "planes" else labels
 
     def of_heads(self, heads: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
         """With the auxiliary heads' share, and without: only the latter compares with validation."""
@@ -39,13 +46,10 @@ class Loss(nn.Module):
         if self._own is not None:
             labelled = self.mass(labels).sum()
             # A mean over no pixels would be NaN, and so would its gradient.
-            return self._own(_widened(logits), torch.where(labelled > 0, labels, 0)) * labelled
+            return self._own(_widened(logits), torch.where(labelled > 0, labels.long(), 0)) * labelled
         if self._terms == ["dice"]:
             return self._dice(logits, labels)
-        scored, truth = logits, labels
-        if self._as_rows:
-            scored, truth = logits.permute(0, 2, 3, 1).flatten(0, 2), labels.flatten()
-        total = F.cross_entropy(_widened(scored), truth, self.weights, ignore_index=IGNORE, reduction="sum")
+        total = self._cross_entropy(_widened(logits), labels)
         return total + self._dice(logits, labels) if "dice" in self._terms else total
 
     def mass(self, labels: Tensor) -> Tensor:
@@ -53,6 +57,18 @@ class Loss(nn.Module):
         if self.weights is None:
             return (labels != IGNORE).sum((1, 2))
         return F.pad(self.weights, (0, IGNORE + 1 - len(self.weights)))[labels.long()].sum((1, 2))
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self._layout == "planes":  # compiled, this takes a vector of pixels at once, where a gather takes one
+            classes = torch.arange(logits.shape[1], device=labels.device).view(1, -1, 1, 1)
+            chosen = (labels[:, None].float() == classes.float()).to(logits.dtype)
+            if self.weights is not None:
+                chosen = chosen * self.weights.view(1, -1, 1, 1)
+            shifted = logits - logits.detach().amax(1, keepdim=True)  # log_softmax would take each exponential twice
+            return (chosen.sum(1) * shifted.exp().sum(1).log() - (chosen * shifted).sum(1)).sum()
+        if self._layout == "rows":  # this saves a CPU two transposing copies
+            logits, labels = logits.permute(0, 2, 3, 1).flatten(0, 2), labels.flatten()
+        return F.cross_entropy(logits, labels.long(), self.weights, ignore_index=IGNORE, reduction="sum")
 
     def _dice(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Each crop's own, over the classes in its labels. A batch's Dice would depend on how the batch is cut."""

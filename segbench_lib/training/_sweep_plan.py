@@ -10,7 +10,7 @@ from segbench_lib.records import Part, Point, Recipe
 from segbench_lib.training._recipes import candidates
 
 _LARGEST_BATCH = {"cpu": 64, "accelerator": 512}
-_REWRITES = ("skip_bias", "pad_channels", "fold_norm", "fuse_relu")
+_REWRITES = ("skip_bias", "pad_channels", "as_products", "fold_norm", "fuse_relu")
 
 
 def plan(part: Part, device: Device, params: Params) -> list[Point]:
