@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from segbench_lib.analysis._markup import Html, check_name, printable, render
 
@@ -107,9 +107,12 @@ def short(text: str, most: int) -> str:
 def log_axis(axis: Axes, which: str, base: int = 10) -> None:
     """A logarithmic axis with plain numbers."""
     getattr(axis, f"set_{which}scale")("log", base=base)
-    ticks = getattr(axis, f"{which}axis")
+    _plain_ticks(getattr(axis, f"{which}axis"))
+
+
+def _plain_ticks(ticks: Any) -> None:
     low, high = ticks.get_view_interval()
-    if base == 10:
+    if ticks.get_transform().base == 10:
         steps = (1,) if high > 100 * low else (1, 2, 5) if high > 6 * low else None
         ticks.set_major_locator(LogLocator(subs=steps) if steps else MaxNLocator(4))
     ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
@@ -152,6 +155,9 @@ def diagram(boxes: Sequence[Sequence[str]], loops: Sequence[tuple[int, int, str]
 
 
 def _svg(drawn: Figure) -> str:
+    for ticks in (one for axis in drawn.axes for one in (axis.xaxis, axis.yaxis)):
+        if ticks.get_scale() == "log" and isinstance(ticks.get_major_formatter(), LogFormatter):
+            _plain_ticks(ticks)  # its own labels are formulas
     for text in drawn.findobj(Text):  # names are text, whatever signs they hold
         text.set(parse_math=False, text="\n".join(map(printable, text.get_text().split("\n"))))
     if layout := drawn.get_layout_engine():  # saving would draw the figure twice to do this

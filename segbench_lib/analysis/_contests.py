@@ -10,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from segbench_lib.analysis._entrants import HOST
-from segbench_lib.analysis._judge import QUESTIONS, Judge, Run, Side, Verdict
-from segbench_lib.analysis._read import MEASURING, frame
+from segbench_lib.analysis._judge import QUESTIONS, Judge, Run, Verdict
+from segbench_lib.analysis._read import MEASURING
 
 ASKED = ["quality", *(question for question in QUESTIONS if question != "first_epoch")]
 COLUMNS = ["question", "recipe", "cards", "outcome", "leaders", "ratio", "low", "high", "reasons", "next_step"]
@@ -21,10 +21,10 @@ Contest = dict[str, list[Run]]
 
 def mark_replaced(results: pd.DataFrame) -> pd.DataFrame:
     """A baseline leaves the contests once its machine has run the same again."""
-    current = results[~results.is_baseline]
-    successors = set(current[_MACHINE].itertuples(index=False))
+    newer = results[~results.is_baseline]
+    successors = set(newer[_MACHINE].itertuples(index=False))
     has_successor = pd.Series([key in successors for key in results[_MACHINE].itertuples(index=False)])
-    return results.assign(is_replaced=results.is_baseline & ~results.entrant.isin(current.entrant) & has_successor)
+    return results.assign(is_replaced=results.is_baseline & ~results.entrant.isin(newer.entrant) & has_successor)
 
 
 def verdicts(runs: list[Run], judge: Judge) -> pd.DataFrame:
@@ -34,7 +34,7 @@ def verdicts(runs: list[Run], judge: Judge) -> pd.DataFrame:
         # One query takes as long whatever batch trained the network, so latency is compared across batch sizes.
         scope = "workload" if question == "latency" else "experiment"
         for key in ("recipe", "setup"):
-            for contest in _contests(_current(runs), lambda run: (run[scope], run["cards"], run[key])):  # noqa: B023
+            for contest in contests(current(runs), lambda run: (run[scope], run["cards"], run[key])):  # noqa: B023
                 contest = _one_each(contest) if question == "latency" else contest
                 if len(contest) > 1 and (key == "recipe" or len(_values(contest, "recipe")) > 1):
                     rows.append(_row(judge.verdict(question, contest), contest, key))
@@ -44,8 +44,8 @@ def verdicts(runs: list[Run], judge: Judge) -> pd.DataFrame:
 def choices(runs: list[Run], judge: Judge) -> pd.DataFrame:
     """What to choose: each setup at its best, on the fewest cards at which two met. With one setup, its recipes."""
     rows = []
-    for experiment in _contests(_current(runs), lambda run: run["experiment"]):
-        sizes = _contests([run for found in experiment.values() for run in found], lambda run: run["cards"])
+    for experiment in contests(current(runs), lambda run: run["experiment"]):
+        sizes = contests([run for found in experiment.values() for run in found], lambda run: run["cards"])
         contest = min(sizes, key=lambda one: (len(_values(one, "setup")) < 2, len(one) < 2, _values(one, "cards")))
         for other in sorted(sizes, key=lambda one: _values(one, "cards")):  # no machine is left out for its size
             met = _values(contest, "setup")
@@ -62,11 +62,11 @@ def history(runs: list[Run], judge: Judge) -> pd.DataFrame:
     """Each change of driver or libraries on one machine. `ratio` is after over before, so above 1 is better."""
     rows: list[dict[str, Any]] = []
     alike = (*_MACHINE, "threads", "method", *MEASURING)
-    for machine in _contests(runs, lambda run: repr([run[key] for key in alike])):
+    for machine in contests(runs, lambda run: repr([run[key] for key in alike])):
         # New software may make autotuning choose anew. Only where one software ran several ways are those kept apart.
         is_mixed = len({_software(found[0]) for found in machine.values()}) < len(machine)
         own = [run for found in machine.values() for run in found]
-        for contest in _contests(own, lambda run: repr((run["in_effect"], run["switches"]))) if is_mixed else [machine]:
+        for contest in contests(own, lambda run: repr((run["in_effect"], run["switches"]))) if is_mixed else [machine]:
             for before, after in itertools.pairwise(sorted(contest, key=lambda name: _age(contest[name]))):
                 rows += _changes({before: contest[before], after: contest[after]}, judge)
     return _table(rows, "before", "after", "change")
@@ -98,42 +98,15 @@ def _software(run: Run) -> str:
     return repr((run["driver"], sorted(run["versions"].items())))
 
 
-def ratios(runs: list[Run], judge: Judge) -> pd.DataFrame:
-    """Pairs that differ in recipe, setup or cards alone, as they ran. Above 1, `entrant` is better."""
-    rows = []
-    for contest in _contests(_current(runs), lambda run: run["experiment"]):
-        questions = ("training_speed", "time_to_target", "inference_speed", "latency")
-        sides = {name: [Side(name, found, q, judge.taints) for q in questions] for name, found in contest.items()}
-        for one, other in itertools.permutations(contest, 2):
-            common = {key: contest[one][0][key] == contest[other][0][key] for key in ("recipe", "setup", "cards")}
-            if sum(common.values()) >= 2:
-                row = {"entrant": one, "against": other} | {f"same_{key}": same for key, same in common.items()}
-                for question, a, b in zip(questions, sides[one], sides[other], strict=True):
-                    row |= dict(_ratio(question, a, b, judge))
-                rows.append(row)
-    shared = dict.fromkeys(["same_recipe", "same_setup", "same_cards"], bool)
-    return frame(rows, "entrant", "against", *shared).astype(shared | {"entrant": str, "against": str})
-
-
-def _ratio(question: str, one: Side, other: Side, judge: Judge) -> Iterator[tuple[str, Any]]:
-    is_timed = all(side.used and not side.mostly_misses for side in (one, other))
-    lead = one.lead(other).exp() if is_timed else (None,) * 3
-    yield from zip((question, f"{question}_low", f"{question}_high"), lead, strict=True)
-    checks = [
-        check for side in (one, other) for check in judge.taints.pool(side.used, QUESTIONS[question].column).checks
-    ]
-    yield f"{question}_flags", tuple(dict.fromkeys(checks))
-
-
 def _age(runs: list[Run]) -> tuple[bool, str]:
     return not runs[0]["is_replaced"], max(run["finished_at"] for run in runs)
 
 
-def _current(runs: list[Run]) -> list[Run]:
+def current(runs: list[Run]) -> list[Run]:
     return [run for run in runs if not run["is_replaced"]]
 
 
-def _contests(runs: list[Run], key: Callable[[Run], Any]) -> list[Contest]:
+def contests(runs: list[Run], key: Callable[[Run], Any]) -> list[Contest]:
     contests: dict[Any, Contest] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         contests[key(run)][run["entrant"]].append(run)

@@ -9,12 +9,14 @@ from pydantic import ValidationError
 
 from segbench_lib._errors import InputError, suggest
 from segbench_lib._files import project_folder
-from segbench_lib.analysis import _cameras, _checks, _contests, _entrants, _gate, _pooling, _read, _steadiness
+from segbench_lib.analysis import _cameras, _checks, _contests, _entrants, _gate, _pooling, _ratios, _read, _steadiness
 from segbench_lib.analysis._judge import Judge, Run
 from segbench_lib.analysis._markup import render, words
 from segbench_lib.params import HardwareTable, Params, explain, read_hardware
 from segbench_lib.records import Contents, Measured, SweepRecord, TuningRecord, is_baseline, read_folder, record_files
 
+TABLES = ["results", "epochs", "classes", "latencies", "cameras", "sweep_points", "trials"]
+TABLES += ["verdicts", "choices", "history"]
 IDENTITY = ["experiment", "entrant", "machine", "hardware", "device", "recipe", "seed", "cards"]
 _FIRST = [*IDENTITY, "kind", "train_samples_per_s", "inference_samples_per_s", "latency_ms", "mean_iou", "flags"]
 _FIRST += ["target_miou"]
@@ -87,7 +89,10 @@ class Evidence:
 
     @cached_property
     def _ratios(self) -> pd.DataFrame:
-        return _contests.ratios(self._runs, self._judge)
+        return _ratios.pairs(self._runs, self._judge)
+
+    def _described(self, pooled: list[str], common: list[str]) -> pd.DataFrame:
+        return self.by_entrant(pooled).join(self._entrants[common], on="entrant")
 
     def _check(self, paths: list[str]) -> pd.DataFrame:
         results = _read.runs(self._records, self._hardware).assign(
@@ -111,21 +116,8 @@ class Evidence:
         return verdicts.assign(next_step=pd.Series(steps, dtype=object))
 
     def _repr_html_(self) -> str:
-        names = [
-            "results",
-            "epochs",
-            "classes",
-            "latencies",
-            "cameras",
-            "sweep_points",
-            "trials",
-            "verdicts",
-            "choices",
-            "history",
-        ]
-        return render(
-            "contents.html", name=self.name, tables={name: getattr(self, name) for name in names}
-        )._repr_html_()
+        tables = {name: getattr(self, name) for name in TABLES}
+        return render("contents.html", name=self.name, tables=tables)._repr_html_()
 
     def __repr__(self) -> str:
         return f"<Evidence '{self.name}': {len(self.results)} runs, {len(self.verdicts)} verdicts>"

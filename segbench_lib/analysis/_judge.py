@@ -200,7 +200,8 @@ class Judge:
         rivals = (beaten if leaders and beaten else level) or rest
         self._state_ratio(verdict, top, rivals, over_ceiling=bool(leaders and beaten))
         involved = [top, *level, *(side for side in rivals if side.name == verdict.against)]
-        for side in involved:
+        # The step that is advised goes to the one whose trouble may hide the most.
+        for side in sorted(involved, key=lambda side: (side.seen - side.ceiling).mean()):
             for reason in side.trouble:
                 verdict.limit(reason, [side.name], blocks=not leaders)
         verdict.limit("missed target", (s.name for s in [top, *rest] if s.often_misses), blocks=not leaders)

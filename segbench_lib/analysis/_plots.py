@@ -176,12 +176,12 @@ def _rows(names: Sequence[str], title: str) -> Axes:
     height_in = 0.5 + 0.33 * len(names)
     axis = panel(height_in, yticks=[], ylim=(len(names) - 0.65, -0.75))
     axis.figure.set_layout_engine(None)  # type: ignore[union-attr]
-    axis.set_position((0.03, 0.25 / height_in, 0.93, 1 - 0.5 / height_in))
+    axis.set_position((0.045, 0.25 / height_in, 0.91, 1 - 0.5 / height_in))
     axis.set_title(title, loc="left", y=1, weight="bold", size=SMALL_PT)
     axis.grid(False)
     axis.locator_params(axis="x", nbins=5)
     for at, name in enumerate(names):
         axis.text(
-            0.01, at - 0.24, short(name, 60), transform=axis.get_yaxis_transform(), size=SMALL_PT, in_layout=False
+            0.01, at - 0.28, short(name, 60), transform=axis.get_yaxis_transform(), size=SMALL_PT, in_layout=False
         )
     return axis

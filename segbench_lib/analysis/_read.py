@@ -178,7 +178,10 @@ def _work(record: Measured) -> Row:
 
 
 def _class_scores(confusion: np.ndarray) -> dict[str, np.ndarray]:
-    """NaN marks a class that is absent from both truth and prediction."""
+    """NaN marks a class that is absent from both truth and prediction.
+
+    Training has its own code for this, on purpose: the check on restated scores compares the two.
+    """
     hits, truth, predicted = np.diag(confusion), confusion.sum(1), confusion.sum(0)
     shares = {
         "iou": (hits, truth + predicted - hits),

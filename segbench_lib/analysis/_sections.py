@@ -5,24 +5,23 @@ part stands in its place, and any other follows the section.
 """
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from segbench_lib.analysis import _cameras, _canvas, _checks, _live, _plots
+from segbench_lib.analysis import _cameras, _canvas, _checks, _live, _plots, _ratios
 from segbench_lib.analysis._entrants import differing_settings
 from segbench_lib.analysis._evidence import Evidence
 from segbench_lib.analysis._judge import is_small
 from segbench_lib.analysis._markup import Html, render
 from segbench_lib.analysis._pooling import summarise
 from segbench_lib.analysis._read import PARTS
-from segbench_lib.records import Failure, SweepRecord, TuningRecord, pack_bundle, shared_settings
+from segbench_lib.records import Failure, Measured, SweepRecord, TuningRecord, pack_bundle, shared_settings
 
 VERDICTS_FORMAT = 1
 MOST_DRAWN = 3  # experiments that get a verdict box and figures; the rest appear in the tables
-MOST_BREAK_EVEN_ROWS = 24  # or one for each entrant
 HEADLINE = ["mean_iou", "pixel_accuracy", "train_samples_per_s", "to_target_s", "inference_samples_per_s"]
 HEADLINE += ["latency_ms", "working_memory_gib"]
 
@@ -40,8 +39,12 @@ def summary(evidence: Evidence, *own: Html) -> Html:
     if not results.empty:
         dates += results.finished_at.tolist()
         small = [run["train_flops"] * run["step_batch"] for run in evidence._runs if is_small(run)]
-        values |= {"small_flops": max(small, default=None), "flagged": _flagged(evidence), "worth": _worth(evidence)}
-        own = (render("cameras_served.html", cameras=_pooled_cameras(evidence)), *own)
+        values |= {
+            "small_flops": max(small, default=None),
+            "flagged": _flagged(evidence),
+            "worth": _ratios.worth(evidence),
+        }
+        values["cameras"] = _pooled_cameras(evidence)
     page = _section("summary", evidence, own, always=True, date=max(dates, default="")[:10], **values)
     tables = {
         name: getattr(evidence, name).drop(columns=["labels", "setups"], errors="ignore")
@@ -59,7 +62,9 @@ def discussion(evidence: Evidence, *own: Html) -> Html:
 
 def setup(evidence: Evidence, *own: Html) -> Html:
     """The workflow, the configuration, the data, and each device's loader and recipe."""
-    return _section("setup", evidence, own)
+    records = evidence._entrants.record.map(evidence._records.__getitem__)
+    candidates = {entrant: _candidates(record) for entrant, record in records.items()}
+    return _section("setup", evidence, own, candidates=candidates)
 
 
 def checks(evidence: Evidence, *own: Html) -> Html:
@@ -99,21 +104,21 @@ def training_speed(evidence: Evidence, *own: Html) -> Html:
     if evidence.results.empty:
         return Html()
     columns = ["train_tflops", "inference_tflops", "matrix_tflops"]
-    arithmetic = _described(evidence, columns, ["peak_tflops", "peak_precision"]).dropna(subset="train_tflops")
+    arithmetic = evidence._described(columns, ["peak_tflops", "peak_precision"]).dropna(subset="train_tflops")
     for name in ("matrix", "peak"):
         arithmetic[f"over_{name}"] = arithmetic.train_tflops / arithmetic[f"{name}_tflops"]
         arithmetic[f"over_{name}_flags"] = arithmetic.train_tflops_flags
-    targets = _described(evidence, ["to_target_s", "cold_to_target_s", "to_target_samples"], ["target_miou"])
+    targets = evidence._described(["to_target_s", "cold_to_target_s", "to_target_samples"], ["target_miou"])
     targets = targets[targets.to_target_s_runs > 0].assign(reached=lambda t: t.to_target_s_runs - t.to_target_s_missed)
     return _section(
         "training",
         evidence,
         own,
         targets=targets,
-        ratios=_against_base(evidence),
+        ratios=_ratios.against_base(evidence),
         parts=evidence.by_entrant([*PARTS, "other_s", "total_s"]).dropna(subset="total_s"),
         arithmetic=arithmetic,
-        scaling=_scaling(evidence),
+        scaling=_ratios.scaling(evidence),
     )
 
 
@@ -127,7 +132,12 @@ def inference_speed(evidence: Evidence, *own: Html) -> Html:
     probes[tails] = probes[tails].mask(probes[tails].isna().groupby([probes[key] for key in by]).transform("any"))
     pooled = summarise(probes, evidence._taints, ["samples_per_s", *tails], by)
     return _section(
-        "inference", evidence, own, probes=pooled, ratios=_against_base(evidence), cameras=_pooled_cameras(evidence)
+        "inference",
+        evidence,
+        own,
+        probes=pooled,
+        ratios=_ratios.against_base(evidence),
+        cameras=_pooled_cameras(evidence),
     )
 
 
@@ -141,13 +151,13 @@ def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
     if evidence.results.empty:
         return Html()
     columns = ["usd_per_hour", "card_usd_per_hour", "to_target_usd", "training_usd_per_million"]
-    costs = _described(evidence, [*columns, "inference_usd_per_million"], ["price_basis", "price_source", "setup"])
+    costs = evidence._described([*columns, "inference_usd_per_million"], ["price_basis", "price_source", "setup"])
     return _section(
         "costs",
         evidence,
         own,
         costs=costs,
-        break_even=_break_even(evidence),
+        break_even=_ratios.break_even(evidence),
         is_small=any(map(is_small, evidence._runs)),
     )
 
@@ -192,10 +202,6 @@ def _section(name: str, evidence: Evidence, own: Sequence[Html], always: bool = 
     return render(f"{name}.html", own, **shared, **values)
 
 
-def _described(evidence: Evidence, pooled: list[str], common: list[str]) -> pd.DataFrame:
-    return evidence.by_entrant(pooled).join(evidence._entrants[common], on="entrant")
-
-
 def _pooled_cameras(evidence: Evidence) -> list[dict[str, Any]]:
     return _cameras.pooled(evidence.cameras, evidence.results, evidence._taints)
 
@@ -205,58 +211,20 @@ def _flagged(evidence: Evidence) -> list[pd.DataFrame]:
     return findings_of(findings[findings.taints.map(len) > 0], evidence.results[["record", "entrant"]], ["check"])
 
 
-def _against_base(evidence: Evidence) -> pd.DataFrame:
-    """Each device against the first of its recipe, and `tuned` against `reference` on each device."""
-    ratios, entrants = evidence._ratios, evidence._entrants[~evidence._entrants.is_replaced]
-    bases = entrants.drop_duplicates(["experiment", "recipe", "cards"]).index
-    references = entrants.index[entrants.recipe == "reference"]
-    between_devices = ratios[ratios.same_cards & ratios.same_recipe & ratios.against.isin(bases)]
-    return pd.concat(
-        [between_devices, ratios[ratios.same_cards & ~ratios.same_recipe & ratios.against.isin(references)]]
-    )
-
-
-def _scaling(evidence: Evidence) -> pd.DataFrame:
-    alike = ["experiment", "setup", "recipe"]
-    rows = _described(evidence, ["train_samples_per_s", "card_hours"], ["setup", "recipe", "cards"])
-    rows = rows[rows.groupby(alike).cards.transform("max") > 1].sort_values([*alike, "cards"])
-    bases = rows.groupby(alike)[["entrant", "cards"]].transform("first")
-    rows = rows.assign(against=bases.entrant).merge(evidence._ratios, how="left")
-    return _times(rows, {"training_speed": 100 * bases.cards.to_numpy() / rows.cards})
-
-
-def _break_even(evidence: Evidence) -> pd.DataFrame:
-    """The hourly price at which one device's work costs as much as another's. A known price is the yardstick."""
-    prices = evidence.by_entrant(["usd_per_hour", "card_usd_per_hour"]).set_index("entrant")
-    order = prices.usd_per_hour[::-1].isna().astype(int).rank(method="first")
-    ratios = evidence._ratios[evidence._ratios.same_recipe & evidence._ratios.same_cards]
-    ratios = ratios[ratios.entrant.map(order) > ratios.against.map(order)]
-    place = ratios.against.map(order).groupby(ratios.entrant).rank()
-    ratios = ratios[place <= max(1, MOST_BREAK_EVEN_ROWS // max(1, ratios.entrant.nunique()))]
-    price, card_price = (
-        ratios.against.map(prices[name]).astype(float) for name in ("usd_per_hour", "card_usd_per_hour")
-    )
-    scales = {"training_speed": price, "time_to_target": price, "inference_speed": card_price}
-    return _times(ratios.assign(price=price), {name: scale.fillna(1) for name, scale in scales.items()})
-
-
-def _worth(evidence: Evidence) -> dict[str, dict[str, Any]]:
-    """For each experiment, the break-even price of an entrant that has no price."""
-    found, rows = {}, _break_even(evidence)
-    entrants = evidence._entrants
-    for choice in evidence.choices[evidence.choices.question == "training_cost"].itertuples():
-        passed = [name for name in choice.entrants if not entrants.barred[name]]
-        own = rows[rows.entrant.isin(passed) & rows.against.isin(passed)]
-        own = own[own.entrant.map(entrants.usd_per_hour).isna()]
-        if len(own):  # the fastest of them, against the best bargain
-            own = own.assign(lacks_price=own.price.isna(), pace=-own.entrant.map(entrants.train_samples_per_s))
-            found[choice.experiment] = own.sort_values(["lacks_price", "pace", "training_speed"]).iloc[0].to_dict()
-    return found
-
-
-def _times(ratios: pd.DataFrame, scales: dict[str, Any]) -> pd.DataFrame:
-    columns = {f"{name}{end}": scale for name, scale in scales.items() for end in ("", "_low", "_high")}
-    return ratios.assign(**{column: ratios.get(column, np.nan) * scale for column, scale in columns.items()})
+def _candidates(record: Measured) -> list[dict[str, Any]]:
+    """What autotuning timed, each against the fastest of the stock settings."""
+    rows: list[dict[str, Any]] = [
+        {"label": one.recipe.label, "problem": one.problem, "is_chosen": one.recipe.label == record.recipe.label}
+        | {"step_ms": one.step_ms or math.nan, "inference_ms": one.inference_ms or math.nan}
+        for one in record.candidates
+    ]
+    stocks = [(row["step_ms"], row["inference_ms"]) for row in rows if row["label"].startswith("stock")]
+    working = (times for times in stocks if math.prod(times) > 0)
+    step_ms, inference_ms = min(working, key=math.prod, default=(math.nan, math.nan))
+    return [
+        row | {"training_gain": step_ms / row["step_ms"], "inference_gain": inference_ms / row["inference_ms"]}
+        for row in rows
+    ]
 
 
 def _class_ious(evidence: Evidence, experiment: str) -> pd.DataFrame:

@@ -79,6 +79,8 @@ class _Converter:
             )
             return f"#{kind}({items})\n\n"
         inner = self.children(node)
+        if node.name == "small" and node.parent and node.parent.name == "td":
+            return f"#linebreak()#text(size: 0.85em)[{inner}];"
         if node.name == "h1":
             return f"#report-title[{inner}]\n\n"
         if re.fullmatch(r"h[2-6]", node.name):
@@ -118,12 +120,11 @@ class _Converter:
             if "n" in classes:
                 figures.add(column)
             # A column gets at least its longest word, so none is cut off; what is left goes to those with long text.
-            longest = len(text) if is_figure else max(map(len, text.split()), default=0)
+            longest = max(map(len, tag.stripped_strings if is_figure else text.split()), default=0)
             for at in range(column, column + columns_spanned):
                 least[at] = max(least[at], min(32, longest // columns_spanned) + 2)
-                wanted[at] = max(
-                    wanted[at], least[at], min(60, len(text) // columns_spanned) + 2 if row >= head_rows else 0
-                )
+                whole = 0 if is_figure or row < head_rows else min(60, len(text) // columns_spanned) + 2
+                wanted[at] = max(wanted[at], least[at], whole)
         lists = ["".join(f"{widths[at]}, " for at in range(len(least))) for widths in (least, wanted)]
         lists.append("".join("right, " if at in figures else "left, " for at in range(len(least))))
         return f"#fitted-table({', '.join(f'({items})' for items in (*lists, *texts))});"
