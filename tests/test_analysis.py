@@ -1,16 +1,18 @@
 """The checks, the audit of the published study, and loading."""
 
+import json
 import subprocess
 import sys
 
 import made_up
 import numpy as np
 import pytest
-from helpers import FORMATS
+from helpers import FORMATS, ROOT, read
 from made_up import GIB, Card, change, records
 from reading import load, said, tables, text
 
 from segbench_lib import InputError, analysis, params
+from segbench_lib.analysis import _canvas, _markup, _plots
 from segbench_lib.analysis._audit import audit
 from segbench_lib.analysis._checks import FIGURES
 from segbench_lib.analysis._study import CLASSES
@@ -21,6 +23,18 @@ from segbench_lib.records import import_files
 WALL = {"throughput", "target"}
 BUSY = {"signs": ["steal time"]}
 ON_CPU = {"memory.kind": "process", "environment.kind": "cpu"}
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """A figure is its caption and its panels' titles, since saving one is slow."""
+
+    def figure(panels, name, caption=""):
+        titles = [axis.get_title("left") for axis in np.ravel(panels) if hasattr(axis, "get_title")]
+        return _markup.Html(f"{caption} {titles}", name)
+
+    monkeypatch.setattr(analysis, "figure", figure)
+    monkeypatch.setattr(_canvas, "figure", figure)
 
 
 def tainted(evidence, record=0):
@@ -176,3 +190,35 @@ def test_a_caution_on_the_data_reaches_the_first_page(tmp_path):
 def test_micro_batches_explain_a_small_peak(tmp_path):
     changes = {"memory.peak_allocated_bytes": 2 * GIB, "params.accumulate": 4}
     assert tainted(load(tmp_path, records([Card("Ash", 400, changes=changes)]))) == {}
+
+
+def test_failures_come_before_the_chart_and_each_reason_once(tmp_path):
+    folder = made_up.write(tmp_path, records([Card("Ash", 400, seeds=1)])) / "executed" / "quick"
+    for name, reason in (("a", "No memory."), ("b", "No driver."), ("c", "No memory.")):
+        failure = {"format": 1, "name": name, "key": "k", "reason": reason, "notebook": f"{name}.ipynb"}
+        (folder / f"failed_{name}.json").write_text(json.dumps(failure))
+    page = text(analysis.summary(load(tmp_path, []), analysis.table([{"the": "chart"}], "decision")))
+    assert page.index("b failed. No driver.") < page.index("a and c failed. No memory.") < page.index("the chart")
+
+
+def test_a_recipe_that_is_none_of_its_candidates_claims_no_gain(tmp_path, undrawn):
+    timed = [{"recipe": {"label": "stock"}, "step_ms": 2, "inference_ms": 1}]
+    made = records([Card("Ash", 400, seeds=1, changes={"candidates": timed})])
+    assert tables(analysis.setup(load(tmp_path, made)))["recipes"][1][-3:] == [1, "", ""]
+
+
+def test_the_notebook_builds_the_same_parts_as_the_sections_do_alone(tmp_path, monkeypatch, undrawn):
+    monkeypatch.setattr(_plots, "curves", lambda *_: [])
+    names = {"analysis": analysis, "evidence": (evidence := load(tmp_path, records([Card("Ash", 400, seeds=2)])))}
+    cells = ["".join(cell["source"]) for cell in read(ROOT / "notebooks" / "05_report.ipynb")["cells"]]
+    for section in ("summary", "quality"):
+        *steps, last = next(cell for cell in cells if f"analysis.{section}(" in cell).splitlines()
+        exec("\n".join(steps), names)
+        assert eval(last, names) == getattr(analysis, section)(evidence)
+
+
+def test_a_readers_logarithmic_axis_has_plain_numbers():
+    axes = analysis.panel(xscale="log")
+    axes.plot([1, 1000], [0, 1])
+    svg = analysis.figure(axes, "mine").files[0][1]
+    assert ">1,000<" in svg and "mathdefault" not in svg

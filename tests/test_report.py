@@ -134,7 +134,8 @@ def test_a_reviewer_who_imports_the_report_gets_its_verdicts_and_none_of_its_sec
     rules = params.load(tmp_path / "executed" / "quick" / "params_report.yaml")
     evidence = analysis.load("quick", tmp_path, rules.target_miou, rules.hardware_table, rules.speed_margin)
     theirs = read(report / "quick" / "verdicts.json")
-    assert json.loads(dict(analysis.summary(evidence).files)["verdicts.json"]) == theirs
+    page = analysis.summary(evidence, analysis.table([{"no": "chart"}], "decision"))
+    assert json.loads(dict(page.files)["verdicts.json"]) == theirs
     assert theirs["format"] == 1 and theirs["history"] and "tie" in {row["outcome"] for row in theirs["verdicts"]}
     assert len(evidence.sweep_points) and len(evidence.trials)
     everything = (report / "report.html").read_text() + "".join(map(Path.read_text, tmp_path.rglob("*.yaml")))

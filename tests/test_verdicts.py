@@ -8,8 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from made_up import Card, change, records
-from reading import load, said, verdict
+from made_up import GIB, Card, change, records
+from reading import PRICES, load, said, text, verdict
 from scipy import stats
 
 from segbench_lib import InputError, analysis
@@ -280,3 +280,33 @@ def test_advice(tmp_path, story):
     evidence = load(tmp_path, records(cards))
     assert answer(evidence, "inference_speed", "choices") == answer(evidence, "inference_cost", "choices") == won(right)
     assert ("This leaves out Chip" in said(evidence)) == (CPU in cards)
+
+
+def test_larger_networks_are_not_sent_to_the_card_that_needs_least_and_has_least_left(tmp_path):
+    small = {"memory.peak_allocated_bytes": 12 * GIB, "memory.headroom_bytes": 2 * GIB}
+    evidence = load(tmp_path, records([Card("Ash", 400, changes=small), ELM]))
+    advice = text(analysis.discussion(evidence)).partition("Larger networks.")[2].partition("The advice")[0]
+    assert advice.startswith(" To spare in training: 60.0 GiB on Elm; 2.00 GiB on Ash. Elm needs 1.33× the memory")
+    assert "Choose" not in advice
+
+
+def test_a_machine_without_a_price_is_valued_against_its_rivals_best_recipe(tmp_path):
+    cards = [Card("Yew", 300, recipe="reference"), Card("Elm", 100, recipe="reference"), ELM, Card("Yew", 600)]
+    page = said(load(tmp_path, records([dataclasses.replace(card, launch_noise=0) for card in cards[:3]])))
+    assert "no price for Yew." in page and "run the tuned recipe on Yew." in page
+    assert "worth up to" not in page  # 6 USD by the plain recipes, where 1.50 buys as much of the tuned rival
+    page = said(load(tmp_path, records([dataclasses.replace(cards[3], launch_noise=0)])))
+    assert "Yew is worth up to 3.00 USD an hour, if Elm costs 2.00" in page
+
+
+def test_the_rerun_that_is_advised_is_of_the_entrant_that_was_slowed_most(tmp_path):
+    busy = Card("Ash", 800, slow_epochs=range(5, 21), slow_by=3, changes={"history.9.load": BUSY})
+    found = verdict(load(tmp_path, records([busy, Card("Elm", 400, slow_seeds=[2], slow_by=1.5)])), "training_speed")
+    assert (found.first, found.blocked_by) == ("Elm, tuned", "disturbed") and "Run Ash again" in found.next_step
+
+
+def test_an_open_question_says_in_words_who_is_ahead(tmp_path):
+    page = said(load(tmp_path, records([Card(name, 400, seeds=1, launch_noise=0) for name in ("Ash", "Elm")])))
+    assert "Training speed and time to target are undecided, as one run cannot show so small a difference." in page
+    page = said(load(tmp_path, [], PRICES.replace("usd_per_hour: 4", "usd_per_hour: 2.2")))
+    assert "As measured: Training on Ash costs 1.10× as much as on Elm" in page

@@ -27,13 +27,15 @@ Traits = dict[str, Any]
 def name_entrants(results: pd.DataFrame) -> pd.DataFrame:
     """Adds `experiment`, `workload`, `setup`, `machine` and `entrant`."""
     results = name_setups(results.assign(is_screening=results.kind == "screening", machine_name=_named(results)))
-    results["experiment"] = _experiments(results)
-    results["workload"] = _numbered(results, [column for column in EXPERIMENT if column not in BATCH_SETTINGS])
     rows = results.to_dict("records")
+    names = _experiments(rows)
+    results["experiment"] = [names[_key(row)] for row in rows]
+    results["experiment_rank"] = results.experiment.map(list(names.values()).index)
+    results["workload"] = pd.Series([_key(row, BATCH_SETTINGS) for row in rows]).factorize()[0]
     # A compiler that autotuning chose, or a batch that is cut up to fit a card, is another way to train.
     ways = _differences(
         rows,
-        lambda row: (row["experiment"], row["setup"], row["recipe"], row["cards"]),
+        lambda row: (_key(row), row["setup"], row["recipe"], row["cards"]),
         lambda row: {key: value for key, value in (row["in_effect"] | row["switches"]).items() if key != "label"},
     )
     results["contender"] = [
@@ -58,10 +60,13 @@ def name_setups(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(setup=setups, machine=machines)
 
 
-def differing_settings(results: pd.DataFrame) -> list[str]:
+def differing_settings(rows: Sequence[Traits]) -> list[str]:
     """Among the trained runs, or among the screenings."""
-    kinds = _defining(results).map(repr).groupby(results.is_screening).nunique()
-    return [column for column in EXPERIMENT if (kinds[column] > 1).any()]
+    values = defaultdict(set)
+    for row in rows:
+        for name, value in _defining(row).items():
+            values[name, row["is_screening"]].add(repr(value))
+    return [name for name in EXPERIMENT if len(values[name, False]) > 1 or len(values[name, True]) > 1]
 
 
 def _named(results: pd.DataFrame) -> pd.Series:
@@ -115,50 +120,43 @@ def _trait_text(name: str, value: Any) -> str:
     return str(shown) if name == "device" else f"{name.replace('_', ' ')} {shown}"
 
 
-def _numbered(results: pd.DataFrame, columns: list[str]) -> pd.Series:
-    keys = pd.Series(map(repr, _defining(results)[columns].to_numpy(object).tolist()), results.index)
-    return pd.Series(keys.factorize()[0], results.index)
+def _defining(row: Traits) -> Traits:
+    """What makes an experiment. A screening learns nothing, and each machine draws its own frames."""
+    ignored = ["data", *PACE_FREE_SETTINGS] if row["is_screening"] else []
+    return {name: None if name in ignored else row[name] for name in EXPERIMENT}
 
 
-def _defining(results: pd.DataFrame) -> pd.DataFrame:
-    """The columns that make an experiment. A screening learns nothing, and each machine draws its own frames."""
-    columns = results[EXPERIMENT].astype(object)
-    columns.loc[results.is_screening, ["data", *PACE_FREE_SETTINGS]] = None
-    return columns
+def _key(row: Traits, without: Sequence[str] = ()) -> str:
+    return repr([value for name, value in _defining(row).items() if name not in without])
 
 
-def _experiments(results: pd.DataFrame) -> pd.Series:
-    numbers = _numbered(results, EXPERIMENT)
-    firsts = results.groupby(numbers).head(1).set_index(numbers.drop_duplicates())
-    # Trained runs come before screenings, many before few, and early before late, in whatever files they lie.
-    rank = {
-        number: (
-            rows.is_screening.all(),
-            -len(rows),
-            rows.finished_at.min(),
-            repr(firsts.loc[number, EXPERIMENT].tolist()),
-        )
-        for number, rows in results[["is_screening", "finished_at"]].groupby(numbers)
-    }
-    firsts = firsts.loc[sorted(rank, key=rank.__getitem__)]
-    results["experiment_rank"] = numbers.map(firsts.index.tolist().index)
-    screenings = _names(firsts[firsts.is_screening])
-    marked = {
-        number: f"screening {name}" if len(screenings) > 1 else "screening" for number, name in screenings.items()
-    }
-    return numbers.map(_names(firsts[~firsts.is_screening]) | marked)
+def _experiments(rows: Sequence[Traits]) -> dict[str, str]:
+    """Each experiment's name by its key, in the report's order."""
+    members = defaultdict(list)
+    for row in rows:
+        members[_key(row)].append(row)
+
+    def rank(key: str) -> tuple[Any, ...]:
+        """Trained runs come before screenings, many before few, and early before late, in whatever files they lie."""
+        return members[key][0]["is_screening"], -len(members[key]), min(row["finished_at"] for row in members[key]), key
+
+    keys = sorted(members, key=rank)
+    firsts = [members[key][0] for key in keys]
+    screenings = [f"screening {name}" for name in _names([row for row in firsts if row["is_screening"]])]
+    names = _names([row for row in firsts if not row["is_screening"]])
+    return dict(zip(keys, names + (["screening"] if len(screenings) == 1 else screenings), strict=True))
 
 
-def _names(firsts: pd.DataFrame) -> dict[int, str]:
+def _names(firsts: Sequence[Traits]) -> list[str]:
     """Each experiment is named by what it alone has: its model, or one or two settings. Otherwise by a letter."""
     differing = [name for name in differing_settings(firsts) if name != "parameters"]
-    if "model" in differing and firsts.model.is_unique:
+    if "model" in differing and len({row["model"] for row in firsts}) == len(firsts):
         differing = ["model"]
-    names = {}
-    for number, row in firsts.iterrows():
-        texts = [row.model if name == "model" else _trait_text(name, row[name]) for name in differing]
-        names[number] = ", ".join(texts) or row.model
-    if len(differing) > 2 or not set(differing) <= set(TRAINING) or len(set(names.values())) < len(names):
+    names = [
+        ", ".join(row[name] if name == "model" else _trait_text(name, row[name]) for name in differing) or row["model"]
+        for row in firsts
+    ]
+    if len(differing) > 2 or not set(differing) <= set(TRAINING) or len(set(names)) < len(names):
         letters = string.ascii_uppercase
-        names = {number: letters[at] if at < len(letters) else str(at + 1) for at, number in enumerate(names)}
+        return [letters[at] if at < len(letters) else str(at + 1) for at in range(len(names))]
     return names

@@ -87,7 +87,9 @@ def worth(evidence: "Evidence") -> dict[str, dict[str, Any]]:
     """
     entrants = evidence._described(["train_samples_per_s", "usd_per_hour"], ["setup", "barred"])
     found = {}
-    for choice in evidence.choices[evidence.choices.question == "training_cost"].itertuples():
+    for choice in evidence.choices.itertuples():
+        if (choice.question, choice.blocked_by) != ("training_cost", "no price"):
+            continue
         passed = entrants[entrants.entrant.isin(choice.entrants) & (entrants.barred == "")]
         best = passed.sort_values("train_samples_per_s", ascending=False).drop_duplicates("setup")
         prices, ratios = best.set_index("entrant").usd_per_hour, evidence._ratios

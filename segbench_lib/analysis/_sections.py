@@ -44,7 +44,7 @@ def summary(evidence: Evidence, *own: Html) -> Html:
             "flagged": _flagged(evidence),
             "worth": _ratios.worth(evidence),
         }
-        values["cameras"] = _pooled_cameras(evidence)
+        values |= {"cameras": _pooled_cameras(evidence), "differing": differing_settings(evidence._runs)}
     page = _section("summary", evidence, own, always=True, date=max(dates, default="")[:10], **values)
     tables = {
         name: getattr(evidence, name).drop(columns=["labels", "setups"], errors="ignore")
@@ -198,7 +198,6 @@ def _section(name: str, evidence: Evidence, own: Sequence[Html], always: bool = 
     shared |= {"experiments": experiments, "drawn": experiments[:MOST_DRAWN], "records": evidence._records}
     shared |= {"plots": _plots, "canvas": _canvas, "looks": _plots.line_looks(evidence)}
     shared |= {"pooled": pooled, "HEADLINE": HEADLINE}
-    shared["differing"] = differing_settings(results) if len(experiments) > 1 else []
     return render(f"{name}.html", own, **shared, **values)
 
 
