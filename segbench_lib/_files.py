@@ -71,8 +71,12 @@ def _tidy(text: str) -> str:
 
 
 def read_json(path: Path, limit_bytes: int = MAX_TEXT_BYTES, **options: Any) -> Any:
+    return parse_json(path, read_bytes(path, limit_bytes), **options)
+
+
+def parse_json(path: Path, raw: bytes, **options: Any) -> Any:
     try:
-        return json.loads(read_bytes(path, limit_bytes), **options)
+        return json.loads(raw, **options)
     except UnicodeDecodeError:
         raise InputError(f"{path} is damaged, or its text is not Unicode. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

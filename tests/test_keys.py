@@ -267,3 +267,10 @@ def test_weights_whose_path_is_joined_from_texts_count():
 def test_a_scratch_cell_in_the_data_notebook_is_not_run():
     save([cell("x = 1", "parameters"), cell("prepare()", "step"), cell("my_typo")], "01_prepare_data.ipynb")
     assert len(cells_to_run("01_prepare_data.ipynb")["cells"]) == 2
+
+
+def test_a_sweep_depends_on_momentum_only_where_that_changes_the_step(tmp_path):
+    def key(optimizer, momentum):
+        return sweep_key(Params(optimizer=optimizer, momentum=momentum, workdir=tmp_path))
+
+    assert key("sgd", 0) != key("sgd", 0.9) == key("sgd", 0.5) and key("adam", 0) == key("adam", 0.9)

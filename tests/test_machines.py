@@ -11,7 +11,7 @@ from reading import PRICES, load, said, verdict
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.params._hardware import read_hardware
-from segbench_lib.records import import_files
+from segbench_lib.records import Failure, import_files, read_folder
 
 
 @pytest.mark.parametrize(
@@ -195,3 +195,25 @@ def test_one_name_for_two_machines_is_refused(tmp_path):
     made_up.write(tmp_path, records([Card("Ash", 400, changes={"environment.machine": name}) for name in "ab"]), "both")
     with pytest.raises(InputError, match=r"several machines \(a, b\)"):
         import_files([tmp_path / "executed" / "both"], params.load("quick", {}, tmp_path), "c")
+
+
+@pytest.mark.parametrize(
+    ("failure", "machines", "stays"),
+    [
+        ({}, (None, None), False),
+        ({}, ("lab", "lab"), False),
+        ({"failed_at": "2020-01-01T00:00:00+00:00"}, ("lab", "lab"), False),
+        ({"failed_at": "2099-01-01T00:00:00+00:00"}, ("lab", "lab"), True),
+        ({}, ("lab", "another"), True),
+        ({"name": "cpu_reference_seed2"}, (None, None), True),
+    ],
+)
+def test_an_imported_failure_gives_way_to_its_machines_later_success(tmp_path, failure, machines, stays):
+    failed = json.loads((FORMATS / "failed_run.json").read_text()) | {"name": "cpu_reference_seed1"} | failure
+    (tmp_path / "failed.json").write_text(json.dumps(failed))
+    for path, machine in zip(
+        (tmp_path / "failed.json", FORMATS / "results_cpu_reference_seed1.json"), machines, strict=True
+    ):
+        import_files([path], params.load("quick", {}, tmp_path), machine)
+    assert bool(read_folder(tmp_path / "executed" / "quick").of(Failure)) == stays
+    assert len(list(tmp_path.glob("executed/quick/imported/**/failed_*"))) == 1

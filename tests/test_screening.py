@@ -106,8 +106,8 @@ def paper(monkeypatch, tmp_path):
         world.at_s += 15
         world.reports += 1
 
-    def run(took_s, is_settled=lambda *_: False, devices=HERE, redo=False):
-        settings = params.load("full", {}, tmp_path)
+    def run(took_s, is_settled=lambda *_: False, devices=HERE, redo=False, minutes=10):
+        settings = params.load("full", {"screen.minutes": minutes}, tmp_path)
         world.took_s, world.folder = took_s, settings.results_folder
         return _commands.screen(settings, devices, is_settled, world.at_s, "", redo)
 
@@ -123,6 +123,18 @@ def test_launches_take_turns_until_the_time_is_spent(paper, capsys):
     assert paper.run(lambda _: 50) == 0
     assert paper.launched[:4] == ["cuda_reference", "cuda_tuned", "cuda_tuned", "cuda_reference"]
     assert 540 <= paper.at_s <= 660 and paper.reports == 1 and "The time ran out" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("minutes", [2, 10])
+@pytest.mark.parametrize("fixed_share", [0.03, 0.06, 0.09, 0.12, 0.15, 0.18, 0.25])
+def test_an_unsettled_screening_ends_within_a_tenth_of_its_time(paper, minutes, fixed_share):
+    noise = np.random.default_rng(0)
+
+    def took_s(given):
+        return (fixed_share * 60 * minutes + 5 + given["seconds"]) * noise.uniform(0.95, 1.05)
+
+    paper.run(took_s, minutes=minutes)
+    assert paper.at_s == pytest.approx(60 * minutes, rel=0.1) and paper.reports == 1
 
 
 def test_a_settled_screening_stops_and_a_second_adds_to_it_unless_redone(paper):

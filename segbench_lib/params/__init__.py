@@ -1,7 +1,15 @@
 """Typed settings, read from a profile and checked before any work starts."""
 
 from segbench_lib.params._hardware import CARD_SLICE, HardwareTable, Price, read_hardware
-from segbench_lib.params._load import explain, load, parse_pairs, parse_yaml, read_yaml, restore_environments
+from segbench_lib.params._load import (
+    MAX_FILE_BYTES,
+    explain,
+    load,
+    parse_pairs,
+    parse_yaml,
+    read_yaml,
+    restore_environments,
+)
 from segbench_lib.params._notebook import from_notebook
 from segbench_lib.params._saved import load_saved, save_settings, saved_settings, settings_file, withhold_environments
 from segbench_lib.params._schema import DataSettings, MeasuringSettings, Params, TrainingSettings

@@ -1,6 +1,7 @@
 """From a profile's YAML and `--set` pairs to checked settings."""
 
 import importlib.util
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -56,6 +57,11 @@ def load(
     for key in ("data", "hardware_table", "environments_file"):
         if isinstance(values.get(key), str | Path) and not str(values[key]).startswith("kaggle:"):
             values[key] = str(_absolute(key, values[key]))
+    for key, value in values.items():
+        if re.search(
+            r"[\ud800-\udfff]|(?<!\\)\\u0000", json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+        ):
+            raise InputError(f"{key} cannot be {value!r:.60}, which holds a forbidden character.")
     try:
         return restore_environments(Params.model_validate(values))
     except ValidationError as error:

@@ -183,6 +183,8 @@ class Forecast:
                 f"{work.device}, {recipe} was screened with {plural(crops_at_once(first), 'crop')} at a time, not "
                 f"{crops}. Its samples a second are taken to be the same."
             )
+        if not self._devices[work.device].get("hardware"):  # as on a login node
+            self.notes.append(f"{work.device} is taken to be {first.environment.hardware}, as in its screening.")
         if _is_disturbed(first):
             self.notes.append("Other work disturbed the screening, so a quiet machine will take less.")
         return pace

@@ -100,7 +100,7 @@ class Pace:
             for work in multiples[part]
             for unit_s, least_s in ((step_s, sweep.point_seconds), (query_s, sweep.point_seconds / 2))
         ]
-        return sweep.repeats * sum(visits_s) + self._median(lambda launch: launch.timing.parts_s["setup"])
+        return sweep.repeats * sum(visits_s) + self._median(lambda launch: launch.timing.parts_s.get("setup", 0.0))
 
     def tuning_s(self, params: Params, size: Size) -> float:
         """If every trial ran to its last epoch. Most stop well before."""

@@ -45,9 +45,13 @@ class _Entrant:
     params: Params
     fit_with: int | None = None
     launches: int = 0
-    expected_s: float = 0.0
+    fixed_s: float = 0.0  # what its last launch took beside measuring
+    once_s: float = 0.0  # the part of that which filled caches, and may be spared the next
     overheads_s: list[float] = field(default_factory=list)
     has_failed: bool = False
+
+    def hoped_s(self, measuring_s: float) -> float:
+        return self.fixed_s - self.once_s + measuring_s
 
     @property
     def name(self) -> str:
@@ -74,7 +78,8 @@ class Screen:
             if (device == "cpu") == is_cpu
         ]
         least_s, most_s = _MEASURING_S
-        self._measuring_s = min(most_s, max(least_s, _MEASURING_SHARE * self._budget_s / len(self._entrants)))
+        self._usual_s = min(most_s, max(least_s, _MEASURING_SHARE * self._budget_s / len(self._entrants)))
+        self._measuring_s = self._usual_s
 
     def run(self, is_settled: IsSettled, redo: bool = False) -> bool:
         """Launch, report, and say what was left out. False where an entrant has no figures."""
@@ -96,10 +101,30 @@ class Screen:
     def _round(self, number: int) -> bool:
         """Every other round runs backwards, so that a drift falls on all alike. False if no launch had time."""
         went_on = False
+        self._fit_measuring()
         for entrant in self._entrants[:: -1 if number % 2 else 1]:
-            if not entrant.has_failed and entrant.expected_s < self._time_for_s(entrant):
+            if not entrant.has_failed and self._has_time_for(entrant):
                 went_on |= self._launch(entrant)
         return went_on
+
+    def _fit_measuring(self) -> None:
+        """Launches last so long that whole rounds fill the time. Within a round, all measure alike."""
+        spare_s = self._left_s() - self._reserve_s()
+        least_s = max(_MEASURING_S[0], self._usual_s / 2)
+        going_on = [entrant for entrant in self._entrants if entrant.launches and not entrant.has_failed]
+        if fixed_s := [entrant.fixed_s for entrant in going_on if entrant.hoped_s(least_s) < spare_s]:
+            rounds = max(1, round(spare_s / (sum(fixed_s) + len(fixed_s) * self._usual_s)))
+            if rounds > 1 and spare_s / rounds < sum(fixed_s) + len(fixed_s) * least_s:
+                rounds -= 1
+            filling_s = (spare_s / rounds - sum(fixed_s)) / len(fixed_s)
+            self._measuring_s = min(2 * _MEASURING_S[1], max(least_s, filling_s))
+        else:
+            self._measuring_s = least_s if going_on else self._usual_s
+
+    def _has_time_for(self, entrant: _Entrant) -> bool:
+        if not entrant.launches:
+            return self._time_for_s(entrant) > 0
+        return entrant.hoped_s(self._measuring_s) < self._time_for_s(entrant) + GRACE / 2 * self._budget_s
 
     def _launch(self, entrant: _Entrant) -> bool:
         number, start = next_launch(self._folder, entrant.name), time.monotonic()
@@ -133,8 +158,8 @@ class Screen:
     def _count(self, entrant: _Entrant, launch: Launch, took_s: float, is_whole: bool) -> None:
         parts_s = launch.timing.parts_s
         # A first launch fills caches that the later ones find full.
-        once_s = 0.0 if entrant.launches else parts_s.get("autotune", 0) + parts_s["warm_up"]
-        entrant.expected_s = took_s - once_s
+        entrant.once_s = 0.0 if entrant.launches else parts_s.get("autotune", 0) + parts_s["warm_up"]
+        entrant.fixed_s = max(0.0, took_s - self._measuring_s)
         entrant.launches += 1
         if is_whole:
             entrant.overheads_s.append(max(0.0, took_s - launch.timing.total_s))
@@ -230,5 +255,5 @@ class Screen:
     def _time_for_s(self, entrant: _Entrant) -> float:
         """All but the report's. A first launch that would not fit beside that takes it too: a report can wait."""
         spare_s = self._left_s() - self._reserve_s()
-        longest_s = max(other.expected_s for other in self._entrants)
+        longest_s = max((other.hoped_s(self._measuring_s) for other in self._entrants if other.launches), default=0)
         return spare_s if entrant.launches or 0 < longest_s < spare_s else self._left_s()

@@ -13,7 +13,16 @@ from segbench_lib.pipeline import _ranks, _reruns
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import KernelDied, execute
 from segbench_lib.pipeline._plan import Planned
-from segbench_lib.records import NEEDS_NEW_PROCESS, Failure, Scrubber, device_slug, run_key, sweep_key, write_record
+from segbench_lib.records import (
+    NEEDS_NEW_PROCESS,
+    Failure,
+    Scrubber,
+    device_slug,
+    run_key,
+    sweep_key,
+    utc_now,
+    write_record,
+)
 
 _MOST_SWEEP_RESTARTS = 10
 
@@ -103,7 +112,10 @@ def record_failure(params: Params, name: str, key: str, reason: str, notebook: P
     scrubber = Scrubber(params)
     print(f"{name} failed. {scrubber.without_secrets(reason)}\n  See {notebook}", file=sys.stderr, flush=True)
     reason = scrubber.message(reason)
-    failure = Failure(name=name, key=key, reason=reason[:600], notebook=str(notebook.relative_to(params.workdir)))
+    where = str(notebook.relative_to(params.workdir))
+    failure = Failure(
+        name=name, key=key, reason=reason[:600], notebook=where, machine=params.machine, failed_at=utc_now()
+    )
     write_record(params.results_folder / f"failed_{name}.json", failure)
 
 

@@ -7,15 +7,23 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
 from segbench_lib._errors import InputError
-from segbench_lib._files import MAX_TEXT_BYTES, check_format
-from segbench_lib.params import HardwareTable, MeasuringSettings, Params, TrainingSettings, load, saved_settings
+from segbench_lib._files import MAX_TEXT_BYTES, check_format, read_bytes
+from segbench_lib.params import (
+    MAX_FILE_BYTES,
+    HardwareTable,
+    MeasuringSettings,
+    Params,
+    TrainingSettings,
+    load,
+    saved_settings,
+)
 from segbench_lib.records._folder import Contents
 from segbench_lib.records._privacy import map_texts
 from segbench_lib.records._result import Result
@@ -37,7 +45,7 @@ class SharedSettings(NamedTuple):
 
 
 class Bundle(NamedTuple):
-    records: dict[str, Any]
+    records: Iterator[tuple[str, bytes]]  # by their paths, unpacked one at a time
     settings: str
     hardware: str
 
@@ -81,25 +89,40 @@ def pack_bundle(
 
 def unpack_bundle(report: Path) -> Bundle:
     """From a report's HTML, or from the zip that it offers."""
-    try:
-        if report.stat().st_size > MAX_BYTES:
-            raise InputError(f"{report} is larger than the limit of {MAX_BYTES // 2**20} MiB for a report.")
-        content = report.read_bytes()
+    content = read_bytes(report, MAX_BYTES)
+    with _naming_damage(report):
         if not content.startswith(b"PK"):
             if not (link := _LINK.search(content)):
                 raise InputError(f"{report} holds no records. Ask for its results_*.json, or for a newly rendered one.")
             content = base64.b64decode(link[1])
-        with zipfile.ZipFile(io.BytesIO(content)) as bundle:
-            sizes = [entry.file_size for entry in bundle.infolist()]
-            if sum(sizes) > MAX_BYTES or max(sizes, default=0) > MAX_TEXT_BYTES:
-                raise InputError(f"The records in {report} unpack to more than segbench reads.")
-            check_format(report, json.loads(bundle.read("evidence.json")), BUNDLE_FORMAT)
-            names = [name for name in bundle.namelist() if name.startswith("records/") and name.endswith(".json")]
-            records = {name.removeprefix("records/"): json.loads(bundle.read(name)) for name in names}
-            return Bundle(records, bundle.read("settings.yaml").decode(), bundle.read("hardware.yaml").decode())
-    except OSError as error:
-        raise InputError(f"Cannot read {report}: {error.strerror}.") from None
-    except (ValueError, KeyError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        bundle = zipfile.ZipFile(io.BytesIO(content))
+        if sum(entry.file_size for entry in bundle.infolist()) > MAX_BYTES:
+            raise InputError(f"The records in {report} unpack to more than segbench reads.")
+
+    def read(name: str, limit_bytes: int = MAX_FILE_BYTES) -> bytes:
+        entry = bundle.getinfo(name)
+        # The other methods unpack without bound, whatever size the entry states.
+        if entry.file_size > limit_bytes or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise InputError(f"The records in {report} unpack to more than segbench reads, or are packed another way.")
+        with bundle.open(entry) as file:
+            return file.read(limit_bytes)
+
+    def records() -> Iterator[tuple[str, bytes]]:
+        with _naming_damage(report):
+            for name in bundle.namelist():
+                if name.startswith("records/") and name.endswith(".json"):
+                    yield name.removeprefix("records/"), read(name, MAX_TEXT_BYTES)
+
+    with _naming_damage(report):
+        check_format(report, json.loads(read("evidence.json")), BUNDLE_FORMAT)
+        return Bundle(records(), read("settings.yaml").decode(), read("hardware.yaml").decode())
+
+
+@contextlib.contextmanager
+def _naming_damage(report: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, RuntimeError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{report} is damaged, or no segbench report: its records cannot be read ({error}).") from None
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from segbench_lib._errors import InputError, NewerFormat
-from segbench_lib._files import check_format, digest, read_json, write_json
+from segbench_lib._files import check_format, digest, parse_json, read_bytes, write_json
 from segbench_lib.records._privacy import Scrubber
 from segbench_lib.records._published import PublishedRun, is_published
 from segbench_lib.records._result import Failure, Launch, Measured, Result, Stored
@@ -17,6 +17,9 @@ from segbench_lib.records._sweep import SweepRecord
 from segbench_lib.records._tuning import TuningRecord
 
 M = TypeVar("M", bound=BaseModel)
+# In memory a value takes some 60 bytes and an object 1,500, however short its text. 10,000 epochs need a fifth of each.
+MAX_VALUES = 2_000_000
+MAX_OBJECTS = 200_000
 # How a file's name starts, and a key that only that kind has.
 KINDS: dict[type[Stored], tuple[str, str]] = {
     SweepRecord: ("sweep", "points"),
@@ -58,9 +61,17 @@ def read_result(path: str | Path) -> Result:
 
 
 def read_record(path: Path, kind: type[M]) -> M:
-    content = read_json(path)
+    content = record_content(path, read_bytes(path))
     check_format(path, content, kind.model_fields["format"].default)
     return validate_record(path, content, kind)
+
+
+def record_content(path: Path, raw: bytes) -> Any:
+    if raw.count(b",") + raw.count(b"[") > MAX_VALUES or raw.count(b"{") > MAX_OBJECTS:
+        raise InputError(
+            f"{path} holds more than {MAX_VALUES:,} values or {MAX_OBJECTS:,} objects: past the limit for a record."
+        )
+    return parse_json(path, raw)
 
 
 def read_if_sound(path: Path, kind: type[M]) -> M | None:
@@ -75,11 +86,15 @@ def read_if_sound(path: Path, kind: type[M]) -> M | None:
 
 def validate_record(path: Path, content: Any, kind: type[M]) -> M:
     try:
-        return kind.model_validate(content)
+        record = kind.model_validate(content)
+        record.model_dump_json()  # JSON can hold half a character, which no report could
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "its content"
         raise InputError(f"{path} is damaged: {where}: {first['msg'].lower()}.") from None
+    except ValueError:
+        raise InputError(f"{path} is damaged: some of its text is not Unicode.") from None
+    return record
 
 
 def write_record(path: Path, record: BaseModel) -> Path:
@@ -131,6 +146,8 @@ def parse_record(path: Path, content: Any) -> Stored:
 def record_identity(record: Stored) -> str:
     """Equal for two copies of one measurement, whatever its machine or its classes were called later."""
     later: Any = {"format": True, "environment": {"machine"}, "environments": True}
+    if isinstance(record, Failure):
+        later |= {"machine": True}
     if isinstance(record, Measured):
         later |= {"data": {"classes", "name", "notes"}, "run": {"key"}, "weights": True, "notes": True}
     return digest(record.model_dump_json(exclude=later))
@@ -150,7 +167,7 @@ def read_folder(folder: Path) -> Contents:
     contents, seen = Contents(), dict[str, str]()
     for path in record_files(folder):
         try:
-            record = parse_record(path, read_json(path))
+            record = parse_record(path, record_content(path, read_bytes(path)))
         except InputError as error:
             contents.unreadable.append(scrubber.text(str(error).replace(str(path), path.name)))
             continue
@@ -171,5 +188,7 @@ def _scrub(record: Stored, scrubber: Scrubber) -> None:
 
 
 def machine_of(record: Stored) -> str | None:
+    if isinstance(record, Failure):
+        return record.machine
     environments = getattr(record, "environments", {"": getattr(record, "environment", None)})
     return next((made_on.machine for made_on in environments.values() if made_on), None)

@@ -1,30 +1,45 @@
 """`segbench import`: records from another machine, from a report, or the study's."""
 
-from collections.abc import Iterator
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from segbench_lib._errors import InputError, some
-from segbench_lib._files import read_json, write_bytes, write_json
+from segbench_lib._files import digest, read_bytes, write_bytes
 from segbench_lib._units import plural
 from segbench_lib.params import HardwareTable, MachineName, Params, explain, parse_yaml, saved_settings, settings_file
 from segbench_lib.records._bundle import PRIVATE, Bundle, unpack_bundle
 from segbench_lib.records._folder import (
     KINDS,
+    device_slug,
     is_baseline,
     machine_of,
     parse_record,
     read_if_sound,
+    record_content,
     record_files,
     record_identity,
+    screen_name,
     set_aside,
 )
-from segbench_lib.records._result import Launch, Measured, Result
+from segbench_lib.records._published import PublishedRun
+from segbench_lib.records._result import Failure, Launch, Measured, Result, Stored
+from segbench_lib.records._sweep import SweepRecord
+from segbench_lib.records._tuning import TuningRecord
 
 _REPORTS = (".html", ".htm", ".zip")
+
+
+class _Timed(NamedTuple):
+    slot: str  # equal for one run of one machine
+    finished_at: str
+    is_result: bool
+    machine: str | None
 
 
 def import_files(paths: list[Path], params: Params, machine: str | None = None) -> None:
@@ -36,31 +51,23 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
             raise InputError("--machine takes a name of 1 to 60 characters, on one line.") from None
     folder = params.results_folder
     bundles = {path: unpack_bundle(path) for path in paths if path.suffix.lower() in _REPORTS and not path.is_dir()}
-    checked = [
-        (path, inner, content, parse_record(path / inner if inner else path, content))
-        for path in paths
-        for inner, content in (bundles[path].records.items() if path in bundles else _records(path))
-    ]
     rules = {path: _rules(path, bundle) for path, bundle in bundles.items()}
-    for path in paths if machine else ():
-        own = [record for source, inner, _, record in checked if source == path and not inner.startswith("imported/")]
-        if len(names := set(filter(None, map(machine_of, own)))) > 1:
-            raise InputError(f"{path} holds several machines ({some(sorted(names))}), which --machine would merge.")
     had_records = bool(record_files(folder))
-    added, targets = dict.fromkeys(paths, 0), set[Path]()
-    for path, inner, content, record in checked:
-        # What a folder or a report had itself imported was made on some other machine.
-        if machine and not inner.startswith("imported/"):
-            _name_machine(content, machine)
-        suffix = ".baseline.json" if is_baseline(inner) else ".json"
-        stem = f"{KINDS[type(record)][0]}_{record_identity(record)}"
-        target = folder / "imported" / f"{stem}{suffix}"
-        targets.add(target)
-        if not target.exists() or (machine and read_json(target) != content):
-            set_aside(target)
-            write_json(target, content)
-            added[path] += 1
-    _give_way(folder / "imported", targets)
+    added, brought = dict.fromkeys(paths, 0), set[Path]()
+    with tempfile.TemporaryDirectory() as scratch:  # so that memory holds one record at a time
+        checked = {
+            path: _check(path, bundles[path].records if path in bundles else _records(path), machine, Path(scratch))
+            for path in added
+        }
+        for path, copies in checked.items():
+            for name, copy in copies:
+                brought.add(target := folder / "imported" / name)
+                if not target.exists() or (machine and target.read_bytes() != copy.read_bytes()):
+                    set_aside(target)
+                    write_bytes(target, copy.read_bytes())
+                    added[path] += 1
+    _give_way(folder / "imported", brought)
+    _drop_mended_failures(folder / "imported", brought)
     for path, count in added.items():
         print(f"Imported {plural(count, 'record')} from {path.name}" if count else f"Already imported {path.name}")
     for path, (settings, hardware) in rules.items():
@@ -72,25 +79,78 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
         write_bytes(settings_file(folder, "report"), yaml.safe_dump(settings, allow_unicode=True).encode())
 
 
+def _check(
+    path: Path, records: Iterable[tuple[str, bytes]], machine: str | None, scratch: Path
+) -> list[tuple[str, Path]]:
+    """For each record of one source, the name that it is to have, and a checked copy in `scratch`."""
+    copies: list[tuple[str, Path]] = []
+    machines = set()
+    for inner, raw in records:
+        content = record_content(path / inner, raw)
+        record = parse_record(path / inner, content)
+        # What a folder or a report had itself imported was made on some other machine.
+        if machine and not inner.startswith("imported/") and not isinstance(record, PublishedRun):
+            machines.add(machine_of(record))
+            _name_machine(content, record, machine)
+            raw = json.dumps(content, separators=(",", ":")).encode()
+        copy = scratch / digest(str(path), len(copies))
+        copy.write_bytes(raw)
+        suffix = ".baseline.json" if is_baseline(inner) else ".json"
+        copies.append((f"{KINDS[type(record)][0]}_{record_identity(record)}{suffix}", copy))
+    if len(names := sorted(filter(None, machines))) > 1:
+        raise InputError(f"{path} holds several machines ({some(names)}), which --machine would merge.")
+    return copies
+
+
+def _drop_mended_failures(folder: Path, brought: set[Path]) -> None:
+    """An imported failure gives way to a later success of the same work, unless that names another machine."""
+    failures = {path: failure for path in folder.glob("failed_*.json") if (failure := read_if_sound(path, Failure))}
+    mended = set()
+    for path, record in _imported(folder, Result, Launch, SweepRecord, TuningRecord) if failures else ():
+        finished_at = (record.run if isinstance(record, Measured) else record).finished_at or ""
+        for other, failure in failures.items():
+            # The first release did not date its failures, so there the order of the imports decides.
+            is_later = (
+                finished_at > failure.failed_at if failure.failed_at else path in brought and other not in brought
+            )
+            is_same = failure.machine == machine_of(record) and _mends(record, failure.name)
+            if is_later and is_same and not is_baseline(path.name):
+                mended.add(other)
+    if mended:
+        set_aside(*mended)
+        names = some(sorted(failures[path].name for path in mended))
+        print(f"Moved the failure of {names} to {folder / 'superseded'}: that work has since succeeded.")
+
+
+def _mends(record: Stored, failed: str) -> bool:
+    if isinstance(record, SweepRecord):
+        return failed == f"sweep_{device_slug(record.device)}"
+    if isinstance(record, Launch):
+        run = record.run
+        screenings = [screen_name(run.device, run.recipe, model) for model in (None, record.model.name)]
+        return record.purpose == "screening" and failed in screenings
+    if isinstance(record, Result):
+        return failed in (record.run.name, "prepare")
+    return failed.startswith(("tuning", "prepare"))
+
+
+def _imported(folder: Path, *kinds: type[Stored]) -> Iterator[tuple[Path, Any]]:
+    for kind in kinds:
+        for path in sorted(folder.glob(f"{KINDS[kind][0]}_*.json")):
+            if record := read_if_sound(path, kind):
+                yield path, record
+
+
 def _give_way(folder: Path, brought: set[Path]) -> None:
     """A run that its machine has done again, as with --redo, replaces the earlier import as it did the earlier run."""
-    kinds: dict[str, Any] = {"results_*.json": Result, "launch_*.json": Launch}
-    found: dict[Path, Any] = {
-        path: read_if_sound(path, kind) for pattern, kind in kinds.items() for path in folder.glob(pattern)
+    runs = {
+        path: _Timed(_slot(run), run.run.finished_at, isinstance(run, Result), run.environment.machine)
+        for path, run in _imported(folder, Result, Launch)
+        if getattr(run, "purpose", None) != "screening"
     }
-    runs = {path: run for path, run in found.items() if run and getattr(run, "purpose", None) != "screening"}
-
-    def slot(run: Measured) -> str:
-        made_on = run.environment.model_dump_json(exclude={"commit": True, "versions": {"segbench"}})
-        return repr((made_on, run.run.name, run.run.key, run.params, run.recipe))
-
-    latest = {
-        slot(run): run.run.finished_at for path, run in runs.items() if path in brought and isinstance(run, Result)
-    }
-    earlier = [
-        path for path, run in runs.items() if path not in brought and run.run.finished_at < latest.get(slot(run), "")
-    ]
-    if named := [path for path in earlier if runs[path].environment.machine]:
+    latest = {run.slot: run.finished_at for path, run in runs.items() if path in brought and run.is_result}
+    earlier = [path for path, run in runs.items() if path not in brought and run.finished_at < latest.get(run.slot, "")]
+    if named := [path for path in earlier if runs[path].machine]:
         set_aside(*named)
         print(f"Moved {plural(len(named), 'earlier record')} of the same machine and runs to {folder / 'superseded'}.")
     if unnamed := [path.name for path in earlier if path not in named]:
@@ -100,15 +160,20 @@ def _give_way(folder: Path, brought: set[Path]) -> None:
         )
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
+def _slot(run: Measured) -> str:
+    made_on = run.environment.model_dump_json(exclude={"commit": True, "versions": {"segbench"}})
+    return repr((made_on, run.run.name, run.run.key, run.params, run.recipe))
+
+
+def _records(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each record of a file or a folder, with its path inside the folder."""
     if not path.is_dir():
-        yield "", read_json(path)
+        yield "", read_bytes(path)
         return
     if not (files := record_files(path)):
         inside = [found for found in (*path.glob("*"), *path.glob("executed/*")) if record_files(found)]
         raise InputError(f"There are no records in {path}. {f'Did you mean {some(sorted(inside))}?' if inside else ''}")
-    yield from ((file.relative_to(path).as_posix(), read_json(file)) for file in files)
+    yield from ((file.relative_to(path).as_posix(), read_bytes(file)) for file in files)
 
 
 def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], str]:
@@ -121,8 +186,11 @@ def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], str]:
     return settings.model_dump(mode="json", exclude=PRIVATE, exclude_unset=True), bundle.hardware
 
 
-def _name_machine(content: dict[str, Any], machine: str) -> None:
+def _name_machine(content: dict[str, Any], record: Stored, machine: str) -> None:
     """The record keeps its format, which says how it was measured. A reader of format 1 passes over the name."""
-    environments = [content["environment"]] if "environment" in content else content.get("environments", {}).values()
-    for environment in environments:
-        environment["machine"] = machine
+    if isinstance(record, TuningRecord):
+        parts = content.get("environments", {}).values()
+    else:
+        parts = [content if isinstance(record, Failure) else content["environment"]]
+    for part in parts:
+        part["machine"] = machine

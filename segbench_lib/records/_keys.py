@@ -154,6 +154,8 @@ def run_basis(params: Params, data_fingerprint: str, notebook: str = TRAIN) -> B
 def sweep_basis(params: Params) -> Basis:
     later = TrainingSettings.model_fields.keys() - _first_release.KEYED_SETTINGS
     settings = _keyed(params, [*_SWEPT_SETTINGS, *later])
+    if params.optimizer == "sgd" and params.momentum == 0:  # torch then keeps and updates no buffers
+        settings["momentum"] = 0
     section = _keyed(params.sweep, type(params.sweep).model_fields)
     crop = {"crop_height": params.crop_height, "crop_width": params.crop_width}
     named = settings | crop | {f"sweep.{name}": value for name, value in section.items()}

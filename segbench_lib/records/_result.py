@@ -359,3 +359,5 @@ class Failure(Stored):
     key: str
     reason: str
     notebook: str
+    machine: str | None = None
+    failed_at: str | None = None
