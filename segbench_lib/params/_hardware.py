@@ -11,13 +11,15 @@ from typing_extensions import Self
 from segbench_lib._errors import InputError
 from segbench_lib._files import project_folder, shipped, shipped_folder
 from segbench_lib.params._load import explain, read_yaml
-from segbench_lib.params._types import Count, Positive, Settings, as_list
+from segbench_lib.params._types import Count, Settings, as_list
 
 HARDWARE_FORMAT = 2
 HOURS_A_YEAR = 8766
 # Part of a card, as drivers name it: "A100-SXM4-80GB MIG 1g.10gb", "GRID A100D-20C", "A10-4Q".
 CARD_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)
-Amount = Annotated[float, Field(ge=0)]
+# Bounded, so that no price or ratio of prices overflows.
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
 
 
 class _Priced(Settings):
@@ -50,7 +52,7 @@ class Machine(_Priced):
     node_usd_per_hour: Positive | None = None
     purchase_usd: Amount | None = None
     life_years: Positive | None = None
-    utilisation: Annotated[float, Field(gt=0, le=1)] | None = None
+    utilisation: Annotated[float, Field(ge=1e-9, le=1)] | None = None
     usd_per_kwh: Amount | None = None
     host_watts: Amount = 0.0
     cards: Count | None = None  # that share a node's price; with none given, a run pays for the whole node

@@ -2,8 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from typing_extensions import Self
+
+from segbench_lib.params import MeasuringSettings, TrainingSettings
 
 RESULT_FORMAT = 2
 FAILURE_FORMAT = 1
@@ -11,10 +13,15 @@ LAUNCH_FORMAT = 1
 # A step timed alone may read this many times shorter than in a window before the timer is doubted.
 TIMER_SLACK = 2.0
 MISSED_SHARE = 0.01  # of their frames, that sustained cameras may have late
-Positive = Annotated[float, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
+# The bounds are far from anything that can be measured, and keep every product and ratio of figures finite.
+Positive = Annotated[float, Field(ge=1e-12, le=1e24)]
+Amount = Annotated[float, Field(ge=0, le=1e24)]
+Error = Annotated[float, Field(ge=0)]  # a broken device may give any
 Share = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=0)]
+Whole = Annotated[int, Field(gt=-(2**53), lt=2**53)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+OneOrMore = Annotated[int, Field(ge=1, lt=2**53)]
+Level = Annotated[int, Field(ge=0, le=255)]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
@@ -55,9 +62,9 @@ class Recipe(Stored):
 class Parity(Stored):
     """Relative L2 error against float64 on the CPU. An error of None was not a finite number."""
 
-    output_error: Amount | None
-    gradient_error: Amount | None
-    inference_error: Amount | None
+    output_error: Error | None
+    gradient_error: Error | None
+    inference_error: Error | None
     output_tolerance: Positive
     gradient_tolerance: Positive
 
@@ -84,8 +91,8 @@ class Identity(Stored):
     name: str
     device: str
     recipe: str
-    seed: int
-    cards: Annotated[int, Field(ge=1)] = 1
+    seed: Whole
+    cards: OneOrMore = 1
     key: str  # of the settings, data and code: equal keys mean an equal experiment
     finished_at: str
 
@@ -96,8 +103,8 @@ class Environment(Stored):
     kind: Literal["cpu", "accelerator"]
     driver: str | None = None
     host_cpu: str
-    host_cores: int
-    threads: int
+    host_cores: Whole
+    threads: Whole
     system: str
     versions: dict[str, str]
     switches: dict[str, bool | str] = {}  # read back from the library, not copied from the recipe
@@ -107,8 +114,8 @@ class Environment(Stored):
 
 class ClassInfo(Stored):
     name: str
-    value: int | str  # an id, or a colour as "R,G,B"
-    colour: tuple[int, int, int]
+    value: Whole | str  # an id, or a colour as "R,G,B"
+    colour: tuple[Level, Level, Level]
     pixels: Count
 
 
@@ -130,7 +137,7 @@ class DataInfo(Stored):
     crop_height: Count
     crop_width: Count
     split: str
-    samples: dict[Literal["train", "val", "test"], Annotated[int, Field(ge=1)]] = Field(min_length=3)
+    samples: dict[Literal["train", "val", "test"], OneOrMore] = Field(min_length=3)
     leakage: Leakage
     notes: list[str] = []
 
@@ -160,7 +167,7 @@ class TestScores(Scores):
     per_class_iou: list[Share | None]
     confusion: list[list[Count]]
     ignored_pixels: Count
-    best_epoch: int
+    best_epoch: Whole
 
 
 class Load(Stored):
@@ -182,8 +189,8 @@ class Load(Stored):
 
 
 class TimedEpoch(Stored):
-    epoch: int
-    samples: Annotated[int, Field(ge=1)]
+    epoch: Whole
+    samples: OneOrMore
     train_s: Positive
     data_wait_s: Amount
     load: Load | None = None
@@ -202,20 +209,20 @@ class Spread(Stored):
     median: Positive
     min: Positive
     max: Positive
-    count: int
+    count: Whole
 
 
 class Timing(Stored):
     total_s: Positive
     parts_s: dict[str, Amount]
-    batch_size: Annotated[int, Field(ge=1)]
+    batch_size: OneOrMore
     train_samples_per_s: Positive
     test_samples_per_s: Positive | None
     step_ms: Spread | None
     window_step_ms: Positive | None  # many steps under one clock, ended by reading a result back
     load: Load | None = None  # during those steps
     matrix_tflops: Positive | None
-    resumed_at_epochs: list[int]
+    resumed_at_epochs: list[Whole]
 
 
 class PhaseMemory(Stored):
@@ -229,13 +236,13 @@ class Memory(PhaseMemory):
 
     kind: Literal["allocator", "pool", "process"]
     capacity_bytes: Count | None
-    headroom_bytes: int | None
+    headroom_bytes: Whole | None
     resident_data_bytes: Count
     phases: dict[str, PhaseMemory]
 
 
 class Latency(Stored):
-    batch_size: Annotated[int, Field(ge=1)]
+    batch_size: OneOrMore
     with_transfer: bool
     samples_per_s: Positive
     p50_ms: Positive | None
@@ -289,10 +296,23 @@ class Measured(Stored):
     energy: Energy | None = None
     notes: list[str] = []
 
+    @field_validator("params")
+    @classmethod
+    def _have_their_types(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Texts are taken as they come, since a later release may know more choices."""
+        for group in (TrainingSettings, MeasuringSettings):
+            defaults = {name: field.default for name, field in group.model_fields.items() if name in values}
+            texts = [name for name, default in defaults.items() if isinstance(default, str)]
+            if wrong := [name for name in texts if not isinstance(values[name], str)]:
+                raise ValueError(f"{wrong[0]} must be a text")
+            numbers = {name: values[name] for name, default in defaults.items() if isinstance(default, int | float)}
+            group.model_validate(numbers, strict=True)
+        return values
+
 
 class CameraTrial(Stored):
-    cameras: Annotated[int, Field(ge=1)]
-    frames: Annotated[int, Field(ge=1)]  # that fell due
+    cameras: OneOrMore
+    frames: OneOrMore  # that fell due
     missed: Count  # answered after their deadline, or never
     service_ms: Positive  # the mean of a frame, without its wait
     busy_share: Positive  # of the time, that these frames need. From 1 on, the queue grows without end
@@ -322,7 +342,7 @@ class Planning(Stored):
     fixed_s: Amount  # building, parity, warm-up and compiling: what a run pays however short it is
     scoring_samples_per_s: Positive
     checkpoint_s: Amount
-    least_accumulate: int | None = None  # where a smaller one ran out of memory
+    least_accumulate: Whole | None = None  # where a smaller one ran out of memory
 
 
 class Launch(Measured):

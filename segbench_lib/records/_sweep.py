@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from segbench_lib.records._result import Count, Environment, Parity, Positive, Recipe, Stored
+from segbench_lib.records._result import Amount, Count, Environment, OneOrMore, Parity, Positive, Recipe, Stored
 
 SWEEP_FORMAT = 2
 NEEDS_NEW_PROCESS = "The sweep goes on from the next point in a new kernel."
@@ -16,23 +16,23 @@ class Point(Stored):
     series: str
     label: str
     model: str
-    width: int | None
-    batch_size: int
-    height: int
-    crop_width: int
+    width: OneOrMore | None
+    batch_size: OneOrMore
+    height: OneOrMore
+    crop_width: OneOrMore
     recipe: Recipe
     source: Literal["png", "store", "resident"] | None = None
     status: Literal["ok", "out of memory", "unsupported", "skipped", "failed"] = "ok"
     detail: str | None = None
     against: str | None = None  # the label of the point that this one changes
-    visits: int = 0
+    visits: Count = 0
     step_ms: list[Positive] = []
     inference_ms: list[Positive] = []
     feed_ms: list[Positive] = []  # a batch from the input pipeline alone
     fed_step_ms: list[Positive] = []  # a step on batches from that pipeline
     peak_bytes: Count | None = None
     parameters: Count | None = None
-    train_flops: float | None = None  # of one sample
+    train_flops: Amount | None = None  # of one sample
     parity: Parity | None = None
 
 
@@ -43,7 +43,7 @@ class SweepRecord(Stored):
     finished_at: str | None = None
     environment: Environment
     memory_kind: str
-    classes: int
+    classes: Count
     latency_limit_ms: Positive
     points: list[Point] = []
     attempting: dict[str, int] = {}  # in a draft: points that were under way when the process died
