@@ -290,13 +290,23 @@ def test_larger_networks_are_not_sent_to_the_card_that_needs_least_and_has_least
     assert "Choose" not in advice
 
 
+def test_a_card_does_not_win_in_memory_because_its_only_rival_is_a_cpu(tmp_path):
+    made = records([ELM, PLAIN[1], changed(CPU, **{"memory.kind": "process"})])
+    assert answer(load(tmp_path, made), "memory", "choices") == open_for("another kind of memory")
+
+
+def test_machines_of_different_sizes_get_recommendations(tmp_path):
+    evidence = load(tmp_path, records([ELM, Card("Oak", 1500, changes={"run.cards": 4})]))
+    assert evidence.verdicts.empty and "Scaling up. Choose Oak ×4" in text(analysis.discussion(evidence))
+
+
 def test_a_machine_without_a_price_is_valued_against_its_rivals_best_recipe(tmp_path):
     cards = [Card("Yew", 300, recipe="reference"), Card("Elm", 100, recipe="reference"), ELM, Card("Yew", 600)]
     page = said(load(tmp_path, records([dataclasses.replace(card, launch_noise=0) for card in cards[:3]])))
     assert "no price for Yew." in page and "run the tuned recipe on Yew." in page
     assert "worth up to" not in page  # 6 USD by the plain recipes, where 1.50 buys as much of the tuned rival
     page = said(load(tmp_path, records([dataclasses.replace(cards[3], launch_noise=0)])))
-    assert "Yew is worth up to 3.00 USD an hour, if Elm costs 2.00" in page
+    assert "Yew, tuned is worth up to 3.00 USD an hour, if Elm, tuned costs 2.00" in page
 
 
 def test_the_rerun_that_is_advised_is_of_the_entrant_that_was_slowed_most(tmp_path):

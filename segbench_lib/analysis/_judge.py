@@ -145,7 +145,8 @@ class Judge:
         if question == "memory" and len({side.info["memory_kind"] == "process" for side in sides}) > 1:
             processes = [side for side in sides if side.info["memory_kind"] == "process"]
             sides = [side for side in sides if side not in processes]
-            verdict.limit("another kind of memory", (side.name for side in processes), blocks=len(sides) < 2)
+            rivals = {side.info["setup"] if best_of_each else side.name for side in sides}
+            verdict.limit("another kind of memory", (side.name for side in processes), blocks=len(rivals) < 2)
         if len({info["setup"] for info in infos.values()}) > 1:
             small = (name for name, info in infos.items() if not info["is_cpu"] and is_small(info))
             verdict.limit("small profile", small, blocks=True)
