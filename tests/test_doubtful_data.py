@@ -278,6 +278,7 @@ def test_tables_that_the_masks_put_in_doubt(root, text, encoding, message):
         ("0,wall\n1,building, edifice\n2,car, auto", ["wall", "building, edifice", "car, auto"]),
         ("land\nroute 66\nboeing 747", ["land", "route 66", "boeing 747"]),
         ("grade 1\ngrade 2\ngrade 3", ["grade 1", "grade 2", "grade 3"]),
+        ("land 0 0 0\ntype1 1 1 1\ntype2 2 2 2", ["land", "type1", "type2"]),
         ("first class\nb\nc\nunused", ["first class", "b", "c", "unused"]),
         ("0,a,0,0,255\n1,b,0,9,255\n2,c,9,0,255\n7,d,9,9,255", ["a", "b", "c", "d"]),
     ],

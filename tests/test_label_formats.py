@@ -179,6 +179,7 @@ def test_yolo_polygons(root, file, text, names):
     ("line", "settings", "message"),
     [
         ("0 0.5 0.5 0.2 0.2", "", "boxes"),
+        ("0 0.5 0.5 0.2 0.2 0.9", "", "boxes"),
         ("0 0.5 0.5 0.2 0.2 0.1 0.1 0.3 0.3", "kpt_shape: [2, 2]", "key points"),
         ("0 10 10 30 10 30 30", "", "1.txt, line 1 (x and y"),
         ("2 0 0 1 0 1 1", "", "class 2 has no name"),
@@ -186,8 +187,19 @@ def test_yolo_polygons(root, file, text, names):
 )
 def test_other_yolo_labels_are_refused(root, line, settings, message):
     write_yolo(root, line)
+    write(root / "valid/labels/1.txt", line)
     write(root / "data.yaml", f"names: [a, b]\n{settings}")
     assert message in offered(root)[0]
+
+
+@pytest.mark.parametrize("outline", ["", "\n1 0.25 0.25 0.5 0.25 0.5 0.5 0.25 0.5"])
+def test_a_box_among_yolo_outlines_is_void(root, outline):
+    write_yolo(root, f"0 0.5 0.4 0.25 0.1{outline}")
+    expected = 255 * box(21, 14, 35, 18)
+    if outline:
+        expected[10:20, 14:28] = 2
+    assert np.array_equal(frames(root)[1][1][1], expected)
+    assert "void, in 1 images: train/images/1.png" in " ".join(inspect(root)["notes"])
 
 
 def test_labels_of_an_unknown_format_are_named(root):
@@ -389,6 +401,44 @@ def test_no_data_is_left_out_of_the_scale(root, dtype, scale, marks, columns):
     for number, (image, _) in enumerate(frames(root)[1]):
         assert abs(image[:, columns:, 0].astype(int) - photo(number)[:, columns:, 0]).max() <= 2
     assert f"{marks[-1]} out of that scale" in " ".join(inspect(root)["notes"])
+
+
+@pytest.mark.parametrize("method", [Image.Resampling.BILINEAR, Image.Resampling.LANCZOS])
+@pytest.mark.parametrize(("dtype", "mark"), [(np.float32, -9999), (np.uint16, 65535), (np.int16, -32768)])
+def test_resampled_no_data_is_left_out_of_the_scale(root, dtype, mark, method):
+    def resampled(number, hole=np.s_[:0]):
+        pixels = photo(number, (27, 38))[..., 0].astype(np.float32) + 100
+        pixels[hole] = mark
+        pixels = np.asarray(Image.fromarray(pixels).resize((WIDTH, HEIGHT), method))
+        return pixels.clip(*(np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype != np.float32 else (-1e9, 1e9)).astype(
+            dtype
+        )
+
+    holes = [np.s_[:, :9], np.s_[5:7, 3], np.s_[:0], np.s_[:]]  # an area, a speck, none and all
+    write_deep(root, lambda number: resampled(number, holes[number]), count=4)
+    for number, (image, _) in enumerate(frames(root)[1][:3]):
+        shown = image[:, 25:, 0].ravel()
+        assert np.ptp(shown) > 200 and np.corrcoef(shown, resampled(number)[:, 25:].ravel())[0, 1] > 0.99
+    assert f"Left {mark} out of that scale" in " ".join(inspect(root)["notes"])
+
+
+def test_bright_objects_on_a_dark_ground_are_no_no_data(root):
+    write_deep(
+        root,
+        lambda number: (
+            100 + photo(number)[..., 0] // 50 + box(4, 4, 14, 14) * (3000 + 2 * photo(9)[..., 0].astype(np.uint16))
+        ),
+    )
+    assert np.ptp(frames(root)[1][0][0][4:14, 4:14]) > 30
+    assert "almost alike" in " ".join(inspect(root)["notes"])
+
+
+def test_glare_in_one_image_is_no_no_data(root):
+    objects = [65535, *(20_000 + 100 * photo(number)[..., 0].astype(np.uint16) for number in (1, 2))]
+    write_deep(
+        root, lambda number: 100 + photo(number)[..., 0] // 50 + box(4, 4, 14, 14) * (np.uint16(objects[number]) - 110)
+    )
+    assert np.ptp(frames(root)[1][1][0][4:14, 4:14]) > 90
 
 
 @pytest.mark.parametrize(

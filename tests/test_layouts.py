@@ -142,6 +142,24 @@ def test_voc_lists_give_the_splits(root):
     assert [pair.given_split for pair in layout_of(root).pairs] == ["train"] * 4 + ["val"] * 2
 
 
+@pytest.mark.parametrize(
+    "line", ["{}.jpg", '"{}",', "JPEGImages\\{}.jpg", "/JPEGImages/{0}.jpg /SegmentationClass/{0}.png"]
+)
+def test_voc_lists_may_hold_paths_and_what_they_leave_in_doubt_is_noted(root, line):
+    write_pairs(root, "JPEGImages/{n}.jpg", "SegmentationClass/{n}.png", range(3))
+    (root / "ImageSets" / "Segmentation").mkdir(parents=True)
+    for name, numbers in {"train": (0, 1, 7), "val": (1, 2)}.items():
+        (root / "ImageSets" / "Segmentation" / f"{name}.txt").write_text("\n".join(map(line.format, numbers)))
+    layout = layout_of(root)
+    assert [pair.given_split for pair in layout.pairs] == ["train", "val", "val"]
+    assert f"no paired image: {line.format(7)}." in repr(layout) and "kept in one: 1 in val" in repr(layout)
+
+
+def test_a_list_that_is_not_the_studys_is_passed_over_with_a_note(root):
+    (write_pairs(root) / "dataset_splits.json").write_text(json.dumps({"splits": {"val": {"images": 3}}}))
+    assert "differs from the study's lists at splits.val.images" in repr(assert_paired(root, 6))
+
+
 def test_exported_crops_read_back_with_their_splits_and_their_leak(tmp_path):
     from segbench_lib import params
 

@@ -155,7 +155,7 @@ def through_jpeg(mask):
             ),
             "smeared.*masks/3.png",
         ),
-        (lambda root: save(root / "masks/3.png", Image.new("1", (9000, 9000))), "64 megapixels.*masks/3.png"),
+        (lambda root: save(root / "masks/3.png", Image.new("1", (8001, 8000))), "64 megapixels.*masks/3.png"),
         (lambda root: [(root / f"images/{n}.png").unlink() for n in range(4)], "Too few frames.*images/4.png"),
         (
             lambda root: (
@@ -185,6 +185,7 @@ def test_bad_files_are_refused_by_name(root, spoil, message):
         "128 64 128\tRoad\r1 2 3\t\tCafé wall\r",
         "128 64 128 Road\n1 2 3 Café wall\n",
         "Road,128,64,128\nCafé wall,1,2,3",
+        "1.280e+02 6.400e+01 1.280e+02 Road\n1.000e+00 2.000e+00 3.000e+00 Café wall\n",
         "label,colour\nRoad,#804080\nCafé wall,#010203",
         "# label:color_rgb:parts:actions\nRoad:128,64,128::\nCafé wall:1,2,3::",
         '"name,r,g,b"\n"Road,128,64,128"\n"Café wall,1,2,3"\n',

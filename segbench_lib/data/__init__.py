@@ -4,13 +4,13 @@
 
     locate       _source   _kaggle, _scenes, _folders
     find_pairs   _layout   _pairing, _rivals, _names, _outlines, _split_lists
-    build_store  _store    _frames, _labels, _masks, _pictures; for the classes _classes, _survey, _tables, _palettes
+    build_store  _store    _frames, _pictures, _depth, _labels, _masks; and _classes, _survey, _tables, _palettes
     split        _splits   _dataset, which _show draws and _png_crops exports
 """
 
 from segbench_lib.data._classes import IGNORE
 from segbench_lib.data._dataset import FILE_NAME, Dataset, open_dataset
-from segbench_lib.data._frames import Window
+from segbench_lib.data._depth import Window
 from segbench_lib.data._layout import find_pairs
 from segbench_lib.data._pictures import BadFile, read_header, read_image
 from segbench_lib.data._png_crops import PngCrops, export_crops

@@ -52,6 +52,7 @@ def class_tables(layout: Layout, params: DataSettings) -> list[Table]:
 
 
 def decide(survey: Survey, tables: list[Table], layout: Layout, params: DataSettings) -> Classes:
+    """Each value gets a key by the encoding, and each key a tag from a table, or none."""
     found, first_seen = survey.found, survey.first_seen
     encoding = _chosen_encoding(survey, tables, layout, params)
     notes: list[str] = []
@@ -59,15 +60,7 @@ def decide(survey: Survey, tables: list[Table], layout: Layout, params: DataSett
         tags, keys = _by_name(found, tables, layout, params, notes)
     else:
         notes.append(f"Read the masks as {_ENCODINGS[encoding]} (setting: mask_encoding).")
-        white = max(value.level for value in found)
-        keys = {
-            value: 255 * (2 * value.level > white)
-            if encoding == "two-tone"
-            else _key(value, encoding, found, first_seen[value])
-            for value in found
-        }
-        if encoding == "nonzero":
-            keys = _as_objects(survey, params.ignore)
+        keys = _keys(survey, encoding, params.ignore)
     pixels: Counter[Key] = Counter()
     for value, count in found.items():
         pixels[keys[value]] += count
@@ -95,21 +88,7 @@ def decide(survey: Survey, tables: list[Table], layout: Layout, params: DataSett
             notes.append(f"Took {taken} for void, not a class (to keep it, set ignore=[]).")
     skipped = _ignored(params.ignore, tags, pixels)
     tags = {key: tag for key, tag in tags.items() if key not in skipped}
-    if len(tags) > MAX_CLASSES >= len(pixels.keys() & tags.keys()):
-        raise InputError(
-            f"The class table has {len(tags):,} rows, past the limit of {MAX_CLASSES} classes, though the masks use "
-            f"only {len(pixels):,}. Remove unused rows, or take the classes from the masks with --set classes=data."
-        )
-    if len(tags) > MAX_CLASSES:
-        raise InputError(
-            f"The masks hold {len(pixels):,} different values, past the limit of {MAX_CLASSES} classes (see "
-            f"{some(dict.fromkeys(first_seen.values()), 3)}). If they are instance masks, set mask_encoding=nonzero."
-        )
-    if sum(pixels[key] > 0 for key in tags) < 2:
-        raise InputError(
-            f"Fewer than two classes are left in masks such as {layout.pairs[0].mask}, whose values are "
-            f"{some(map(_text, pixels))}. Check the settings masks, mask_encoding, classes and ignore."
-        )
+    _check_count(tags, pixels, survey, layout)
 
     unknown = [key for key, _ in pixels.most_common() if key not in tags and key not in skipped and key != void]
     unknown_pixels = sum(pixels[key] for key in unknown)
@@ -132,6 +111,25 @@ def decide(survey: Survey, tables: list[Table], layout: Layout, params: DataSett
     labels = {value: position.get(key, IGNORE) for value, key in keys.items()}
     ignored = pixels.total() - sum(info.pixels for info in classes)
     return Classes(encoding, classes, labels, ignored, unknown_pixels, notes)
+
+
+def _check_count(tags: dict[Key, Tag], pixels: Counter[Key], survey: Survey, layout: Layout) -> None:
+    if len(tags) > MAX_CLASSES >= len(pixels.keys() & tags.keys()):
+        raise InputError(
+            f"The class table has {len(tags):,} rows, past the limit of {MAX_CLASSES} classes, though the masks use "
+            f"only {len(pixels):,}. Remove unused rows, or take the classes from the masks with --set classes=data."
+        )
+    if len(tags) > MAX_CLASSES:
+        raise InputError(
+            f"The masks hold {len(pixels):,} different values, past the limit of {MAX_CLASSES} classes (see "
+            f"{some(dict.fromkeys(survey.first_seen.values()), 3)}). If they are instance masks, set "
+            "mask_encoding=nonzero."
+        )
+    if sum(pixels[key] > 0 for key in tags) < 2:
+        raise InputError(
+            f"Fewer than two classes are left in masks such as {layout.pairs[0].mask}, whose values are "
+            f"{some(map(_text, pixels))}. Check the settings masks, mask_encoding, classes and ignore."
+        )
 
 
 def _chosen_encoding(survey: Survey, tables: list[Table], layout: Layout, params: DataSettings) -> str:
@@ -210,7 +208,20 @@ def _indices_agree(found: Counter[Value]) -> bool:
     return all(len(seen) == 1 for seen in colours.values()) and shared in ([], [(0, 0, 0)])
 
 
-def _key(value: Value, encoding: str, found: Counter[Value], file: str) -> Key:
+def _keys(survey: Survey, encoding: str, ignore: list[str] | None) -> dict[Value, Key]:
+    found = survey.found
+    if encoding == "nonzero":
+        return _as_objects(survey, ignore)
+    if encoding == "two-tone":
+        white = max(value.level for value in found)
+        return {value: 255 if 2 * value.level > white else 0 for value in found}
+    # A palette of greys stands for those grey levels, unless all files share it and its indices count up.
+    all_palette = all(value.colour and value.index_ is not None for value in found)
+    by_index = not all(value.is_grey for value in found) or (all_palette and _indices_agree(found))
+    return {value: _key(value, encoding, by_index, survey.first_seen[value]) for value in found}
+
+
+def _key(value: Value, encoding: str, by_index: bool, file: str) -> Key:
     index, colour, _ = value
     if encoding == "colour":
         if colour is None and not 0 <= (index or 0) < 256:
@@ -220,12 +231,9 @@ def _key(value: Value, encoding: str, found: Counter[Value], file: str) -> Key:
         return index or 0
     if encoding == "red":
         return colour[0]
-    # A palette of greys stands for those grey levels, unless all files share it and its indices count up.
-    all_palette = all(other.colour and other.index_ is not None for other in found)
-    greys = all(len(set(other.colour or (0,))) == 1 for other in found)
-    if index is not None and (not greys or (all_palette and _indices_agree(found))):
+    if index is not None and by_index:
         return index
-    if len(set(colour)) > 1:
+    if not value.is_grey:
         raise InputError(f"{file} holds colours, not ids. Set mask_encoding to colour or red.")
     return colour[0]
 
@@ -275,7 +283,8 @@ def _from_tables(
             "with --set classes=FILE, or take the classes from the masks with --set classes=data."
         )
     by_order = encoding != "colour" and table.tags[0].id is None and not by_grey
-    notes.append(f"Took the classes from {table.title}{', numbered in its order' * by_order} (setting: classes).")
+    order = ", numbered in its order" if by_order else ""
+    notes.append(f"Took the classes from {table.title}{order} (setting: classes).")
     return {key: tag for key, tag in tags.items() if key != void or fold(tag.name) not in ("void", "ignore")}
 
 

@@ -1,7 +1,6 @@
 """`dataset_splits.json`: the fixed crops of each split, which every device reads."""
 
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -13,12 +12,12 @@ from segbench_lib.records import DataInfo, Stored, read_record
 
 SPLITS_FORMAT = 1
 FILE_NAME = "dataset_splits.json"
-SplitName = Literal["train", "val", "test"]
+Crop = tuple[int, int, int, int]  # frame, the crop's number in it, top row, left column
 
 
 class Split(Stored):
     count: int
-    crops: list[tuple[int, int, int, int]]  # frame, the crop's number in it, top row, left column
+    crops: list[Crop]
 
 
 class SplitsFile(Stored):

@@ -1,7 +1,7 @@
-"""Each pair as an 8-bit image and a mask of its size. Deeper images share one scale across the dataset."""
+"""Each pair as an 8-bit image and a mask of its size."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from segbench_lib._errors import some
+from segbench_lib.data._depth import Window, fit_window
 from segbench_lib.data._labels import Pair, Size
 from segbench_lib.data._layout import Layout
 from segbench_lib.data._masks import Mask, counted
@@ -25,9 +25,6 @@ from segbench_lib.data._pictures import (
 from segbench_lib.params import DataSettings
 
 _SAMPLED_FRAMES = 32
-_LEAST_LEVELS = 64  # with fewer left in the upper byte, the data does not use its 16 bits
-_SAMPLED_PIXELS = 50_000
-_MOST_MARKS = 3  # of no-data, at each end of the levels
 _MOST_REPORTED = 20
 T = TypeVar("T")
 
@@ -50,14 +47,7 @@ class FrameReader:
         self._window = None
         if deep := [pair for pair, found in zip(layout.pairs, self.geometry, strict=True) if found.is_deep]:
             self._window = self._choose_window(replace(layout, pairs=deep[:: len(deep) // _SAMPLED_FRAMES + 1]))
-            self.notes.append(
-                f"Brought {len(deep):,} images to 8 bits, with {self._window.low:g} as black and "
-                f"{self._window.high:g} as white (setting: image_range)."
-            )
-            if self._window.no_data:
-                self.notes.append(
-                    f"Left {some(f'{mark:g}' for mark in self._window.no_data)} out of that scale, as no-data."
-                )
+            self.notes += self._window.notes(len(deep))
         if turned := sum(found.orientation > 1 for found in self.geometry):
             self.notes.append(f"Turned {turned:,} images upright, as their EXIF tags ask.")
         if resized := sum(found.size != found.labels_size for found in self.geometry):
@@ -94,7 +84,7 @@ class FrameReader:
             f"{pair.image} is {header.size[0]}x{header.size[1]} but {Path(pair.mask).name} is {wanted[0]}x{wanted[1]}",
         )
 
-    def _choose_window(self, sample: Layout) -> "Window":
+    def _choose_window(self, sample: Layout) -> Window:
         if self._params.image_range:
             low, high = self._params.image_range
             return Window(low, high, False)
@@ -134,56 +124,3 @@ def each_pair(layout: Layout, work: Callable[[int, Pair], T], title: str = "") -
     shown.close()
     if errors:
         raise refusal(layout.source.folder, errors)
-
-
-@dataclass(frozen=True)
-class Window:
-    """The levels that become black and white."""
-
-    low: float
-    high: float
-    is_guess: bool
-    no_data: tuple[float, ...] = ()
-
-    def __call__(self, pixels: np.ndarray, path: Path) -> np.ndarray:
-        levels = (pixels.astype(np.float32) - self.low) * np.float32(256 / (self.high - self.low))
-        sample, span = _some_of(pixels), self.high - self.low
-        sample = sample[~np.isin(sample, self.no_data)]
-        is_outside = (sample < self.low - span / 8) | (sample > self.high + span / 8)
-        if self.is_guess and 2 * is_outside.sum() > sample.size:
-            raise BadFile(
-                f"lie outside the levels of the other images, {self.low:g} to {self.high:g}. With "
-                "--set image_range=LOW,HIGH you give the levels of black and white for all",
-                str(path),
-            )
-        return np.nan_to_num(levels, copy=False).clip(0, 255, out=levels).astype(np.uint8)
-
-
-def fit_window(samples: Iterable[np.ndarray]) -> Window:
-    """All 16 bits where they are used, and else the range of the levels, less no-data and a few dead or hot pixels."""
-    frames, is_16_bits = [], True
-    for pixels in samples:
-        is_16_bits &= pixels.dtype.kind in "iu"
-        frames.append(_some_of(pixels))
-    no_data = _far_from_the_rest(np.unique(np.concatenate(frames)))
-    ends = []
-    for levels in frames:
-        if (measured := levels[~np.isin(levels, no_data)]).size:
-            ends += np.quantile(measured, [0.001, 0.999]).tolist()
-    low, high = min(ends, default=0), max(ends, default=0)
-    if is_16_bits and low >= 0 and high < 2**16 and high - low >= _LEAST_LEVELS * 256:
-        return Window(0, 2**16, True, no_data)
-    return Window(low, high if high > low else low + 1, True, no_data)
-
-
-def _far_from_the_rest(distinct: np.ndarray) -> tuple[float, ...]:
-    """Marks for padding, saturation or missing data, such as -9999, however many pixels bear them."""
-    if len(distinct) < 4 * _MOST_MARKS:
-        return ()
-    low, high = distinct[_MOST_MARKS], distinct[-1 - _MOST_MARKS]
-    return tuple(distinct[(distinct < low - (high - low)) | (distinct > high + (high - low))].tolist())
-
-
-def _some_of(pixels: np.ndarray) -> np.ndarray:
-    levels = pixels.ravel()[:: pixels.size // _SAMPLED_PIXELS | 1].astype(np.float64)
-    return levels[abs(levels) < 1e30]  # maps mark missing data with NaN, or with the lowest float

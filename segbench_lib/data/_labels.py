@@ -1,7 +1,7 @@
 """The seam between label formats and the store. A format is a subclass of `Labels`; those here read mask files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -110,7 +110,8 @@ class Merged(Labels):
         layers: dict[str, np.ndarray] = {}
         for (_, name), white in zip(self.parts, self.whites(root, encoding), strict=True):
             layers[name] = layers.get(name, False) | (white ^ self.is_black_on_white)
-        return painted(largest_first([(name, Region(inside)) for name, inside in layers.items()]), size, self.file)
+        names = sorted(layers, key=lambda name: -np.count_nonzero(layers[name]))  # so that none hides a smaller one
+        return painted(((name, Region(layers[name])) for name in names), size, self.file)
 
     def whites(self, root: Path, encoding: str) -> Iterator[np.ndarray]:
         for file in self.files:
@@ -127,19 +128,14 @@ class Region(NamedTuple):
     top: int = 0
 
 
-def largest_first(regions: list[tuple[str, Region]]) -> list[tuple[str, Region]]:
-    """For formats with no order of depth, so that no region hides a smaller one."""
-    return sorted(regions, key=lambda named: -np.count_nonzero(named[1].inside))
-
-
-def painted(regions: list[tuple[str, Region]], size: Size, file: str) -> Mask:
-    """Named regions, each over the last, on a background."""
-    names = list(dict.fromkeys([BACKGROUND, *(name for name, _ in regions)]))
-    if len(names) > MAX_VALUES:
-        raise BadFile(f"give one image more than {MAX_VALUES - 1} classes", file)
+def painted(regions: Iterable[tuple[str, Region]], size: Size, file: str) -> Mask:
+    """Named regions, each over the last, on a background. Only one at a time need be in memory."""
+    numbers = {BACKGROUND: 0}
     positions = np.zeros(size[::-1], np.uint8)
     for name, (inside, left, top) in regions:
+        if numbers.setdefault(name, len(numbers)) == MAX_VALUES:
+            raise BadFile(f"give one image more than {MAX_VALUES - 1} classes", file)
         inside = inside[max(-top, 0) :, max(-left, 0) :]
         target = positions[max(top, 0) :, max(left, 0) :][: inside.shape[0], : inside.shape[1]]
-        np.copyto(target, np.uint8(names.index(name)), where=inside[: target.shape[0], : target.shape[1]])
-    return counted([Value(None, None, name) for name in names], positions)
+        np.copyto(target, np.uint8(numbers[name]), where=inside[: target.shape[0], : target.shape[1]])
+    return counted([Value(None, None, name) for name in numbers], positions)

@@ -18,7 +18,7 @@ from segbench_lib.data._palettes import TAG_SETS, Tag
 from segbench_lib.data._pictures import SUFFIXES, BadFile, read_header, refusal
 from segbench_lib.data._rivals import is_field_of_view, undecided
 from segbench_lib.data._source import Source
-from segbench_lib.data._split_lists import read_study_list, with_given_splits
+from segbench_lib.data._split_lists import Listed, read_study_list, with_given_splits
 from segbench_lib.data._tables import find_tables, read_table
 from segbench_lib.params import DataSettings
 
@@ -51,9 +51,9 @@ def find_pairs(source: Source, params: DataSettings) -> Layout:
     """Each image with its labels, and a note on everything that was guessed or left out."""
     root, files = source.folder, _walk(source.folder)
     others = [file for file in files if file.suffix.lower() not in SUFFIXES]
-    if not (params.images or params.masks) and (study := read_study_list(root, others)):
-        note = f"Took {len(study.pairs):,} pairs and their splits from {study.file}."
-        return Layout(source, study.pairs, others, [note], listed_classes=study.classes)
+    study = Listed([], []) if params.images or params.masks else read_study_list(root, others)
+    if study.pairs:
+        return Layout(source, study.pairs, others, study.notes, listed_classes=study.classes)
     given = {key: text.removeprefix(f"{root}/") for key in ("images", "masks") if (text := getattr(params, key))}
     for key, pattern in given.items():
         if not matching(files, pattern):
@@ -69,7 +69,9 @@ def find_pairs(source: Source, params: DataSettings) -> Layout:
         raise refusal(root, [error]) from None
     if layout.names is None and params.classes not in ("data", *TAG_SETS) and params.mask_encoding != "nonzero":
         _use_own_tables(layout)
-    layout.pairs = with_given_splits(root, others, sorted(layout.pairs, key=lambda pair: pair.image))
+    listed = with_given_splits(root, others, sorted(layout.pairs, key=lambda pair: pair.image))
+    layout.pairs = listed.pairs
+    layout.notes += study.notes + listed.notes
     return layout
 
 

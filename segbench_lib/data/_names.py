@@ -66,7 +66,8 @@ def split_of(folder: PurePath) -> str | None:
 
 def natural_order(path: str) -> list[tuple[int, str]]:
     """frame9 before frame10."""
-    return [(int(part), "") if part.isdecimal() else (-1, part) for part in re.split(r"(\d+)", fold(path))]
+    pieces = re.split(r"(\d{1,255})", fold(path))  # int() refuses thousands of digits
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in pieces]
 
 
 def matching(files: list[PurePath], pattern: str) -> list[PurePath]:

@@ -13,23 +13,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePath, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import read_json, read_users_text
-from segbench_lib.data._labels import UNLABELLED, Labels, Pair, Region, Size, largest_first, painted
+from segbench_lib.data._labels import UNLABELLED, Labels, Pair, Region, Size, painted
 from segbench_lib.data._masks import Mask
 from segbench_lib.data._names import ASIDE, IMAGE, MASK, camel_words, fold, says, split_of, words
 from segbench_lib.data._palettes import by_id
-from segbench_lib.data._pictures import BadFile
-from segbench_lib.data._tables import Table, find_tables, given_table, printable, read_table
+from segbench_lib.data._pictures import BadFile, require_small
+from segbench_lib.data._tables import Table, find_tables, given_table, peek, printable, read_table
 from segbench_lib.params import read_yaml
 
 MAX_JSON_BYTES = 2**30
 _BOXES = "hold boxes or key points, not outlines. Export the labels for segmentation"
+_LONGEST_OUTLINE = 1000  # times the image's width and height together
+_PACKED_RUNS = re.compile(r"(?:[P-o]{0,6}[0-O])+")  # P to o say that more digits of a length follow
+_YOLO_START = re.compile(rb"\W*\d+(\.0*)?(\s+-?[\d.e-]+){4}")
+_BOX_FIELDS = 5  # of a YOLO line: the class, the centre, the width and the height
 _LINE_PIXELS = 10  # LabelMe's own export draws lines and points this wide
 
 warnings.filterwarnings("ignore", "__array__ implementation", module="pycocotools")  # its use of NumPy 2
@@ -105,25 +109,80 @@ def _is_elsewhere(folder: PurePath, written: PurePath, labels: PurePath) -> bool
 def _malformed(where: str, form: str) -> Iterator[None]:
     try:
         yield
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
-        cause = f"no {error}" if isinstance(error, KeyError) else error
-        raise BadFile(f"are not sound {form}. Export them again", f"{where} ({cause})") from None
+    except (BadFile, InputError, MemoryError):
+        raise
+    except Exception as error:  # any value may stand anywhere in a document
+        cause = printable(f"no {error}" if isinstance(error, KeyError) else error)
+        raise BadFile(f"are not sound {form}. Export them again", f"{where} ({cause:.200})") from None
 
 
-def _inside(outlines: Sequence[Any], size: Size) -> Region:
-    """The pixels whose centres lie in any of some polygons, drawn within their bounding box alone."""
-    from pycocotools import mask as coco
+def _class_name(name: Any) -> str:
+    if not isinstance(name, str | int | float):
+        raise ValueError(f"a class named {json.dumps(name)}")
+    return printable(name)
 
-    polygons = [corners for points in outlines if len(corners := np.array(points, float).reshape(-1, 2)) > 2]
-    corners = np.concatenate(polygons or [np.zeros((1, 2))])
-    if not abs(corners).max() <= 4 * max(size):  # the library's memory grows with the outline's length
+
+def _stated_size(path: Path, width: Any, height: Any) -> Size | None:
+    if not width:
+        return None
+    if min(int(width), int(height)) < 1:
+        raise ValueError(f"an image of {width}x{height} pixels")
+    return require_small(path, int(width), int(height))
+
+
+class _Shape(NamedTuple):
+    """A region as run lengths, so that thousands take little memory."""
+
+    runs: dict[str, Any] | None  # None where it lies outside the image
+    left: int = 0
+    top: int = 0
+
+    def area(self) -> int:
+        return int(_coco().area(self.runs)) if self.runs else 0
+
+    def region(self) -> Region:
+        inside = _coco().decode(self.runs).view(bool) if self.runs else np.zeros((0, 0), bool)
+        return Region(inside, self.left, self.top)
+
+
+def _coco() -> Any:
+    from pycocotools import mask  # a kernel that only trains may lack it
+
+    return mask
+
+
+def _stacked(shapes: list[tuple[str, _Shape]], boxes: list[_Shape], size: Size, where: str) -> Mask:
+    """For formats with no order of depth: smaller shapes lie on top, and a box with no outline is void beneath them."""
+    ordered = [(UNLABELLED, box) for box in boxes] + sorted(shapes, key=lambda named: -named[1].area())
+    return painted(((name, shape.region()) for name, shape in ordered), size, where)
+
+
+def _corners(points: Any, size: Size) -> np.ndarray:
+    """Drawing takes time and memory by the length of an outline, whatever part of it shows."""
+    corners = np.array(points, float).reshape(-1, 2)
+    if not abs(corners).max(initial=0) <= 4 * max(size):
         raise ValueError("a point lies far outside the image")
+    if abs(corners[1:] - corners[:-1]).sum() > _LONGEST_OUTLINE * sum(size):
+        raise ValueError("an outline crosses the image a thousand times")
+    return corners
+
+
+def _inside(outlines: Sequence[Any], size: Size) -> _Shape:
+    """The pixels whose centres lie in any of some polygons, drawn within their bounding box alone."""
+    polygons = [corners for points in outlines if len(corners := _corners(points, size)) > 2]
+    if not polygons:
+        return _Shape(None)
+    corners = np.concatenate(polygons)
     start = np.maximum(corners.min(axis=0), 0).astype(int)
     width, height = (np.minimum(corners.max(axis=0) + 1, size).astype(int) - start).tolist()
-    if not polygons or min(width, height) < 1:
-        return Region(np.zeros((0, 0), bool))
-    runs = coco.frPyObjects([(polygon - start).ravel().tolist() for polygon in polygons], height, width)
-    return Region(coco.decode(coco.merge(runs)).view(bool), *start.tolist())
+    if min(width, height) < 1:
+        return _Shape(None)
+    runs = _coco().frPyObjects([(polygon - start).ravel().tolist() for polygon in polygons], height, width)
+    return _Shape(_coco().merge(runs), *start.tolist())
+
+
+def _rectangle(left: float, top: float, right: float, bottom: float, size: Size) -> _Shape:
+    return _inside([[left, top, right, top, right, bottom, left, bottom]], size)
 
 
 @dataclass(frozen=True)
@@ -139,36 +198,35 @@ class Coco(Labels):
         return self.image_size
 
     def read(self, root: Path, size: Size, encoding: str) -> Mask:
-        regions, void, where = [], [], f"{self.file}, for {self.image}"
+        shapes, boxes, where = [], [], f"{self.file}, for {self.image}"
         with _malformed(where, "COCO"):
             for name, shape, box in (json.loads(zlib.decompress(packed)) for packed in self.shapes):
                 if not self.has_outlines or not (shape or box):
                     raise BadFile(_BOXES, where)
                 if not shape:
-                    left, top, width, height = box
-                    corners = [left, top, left + width, top, left + width, top + height, left, top + height]
-                    void.append((UNLABELLED, _inside([corners], size)))
+                    left, top, width, height = map(float, box)
+                    boxes.append(_rectangle(left, top, left + width, top + height, size))
                 elif isinstance(shape, list):
-                    regions.append((name, _inside(shape if isinstance(shape[0], list) else [shape], size)))
+                    shapes.append((name, _inside(shape if isinstance(shape[0], list) else [shape], size)))
                 else:
-                    regions.append((name, _run_lengths(shape, size)))
-        return painted(void + largest_first(regions), size, where)
+                    shapes.append((name, _run_lengths(shape, size)))
+        return _stacked(shapes, boxes, size, where)
 
 
-def _run_lengths(shape: dict[str, Any], size: Size) -> Region:
-    from pycocotools import mask as coco
-
-    # The library leaves the rest of the picture undefined where the runs end early.
-    counts = shape["counts"]
-    is_listed = isinstance(counts, list)
-    if shape["size"] == [size[1], size[0]] and (
-        not is_listed or (sum(counts) == size[0] * size[1] and min(counts) >= 0)
-    ):
-        runs = coco.frPyObjects(shape, size[1], size[0]) if is_listed else shape
+def _run_lengths(shape: dict[str, Any], size: Size) -> _Shape:
+    # The library reads past the end of a text that is cut short, and leaves pixels undefined where the runs end early.
+    coco, counts, (width, height) = _coco(), shape["counts"], size
+    if is_listed := isinstance(counts, list):
+        is_whole = sum(map(int, counts)) == width * height and min(counts) >= 0
+    else:
+        is_whole = bool(_PACKED_RUNS.fullmatch(counts))
+    if is_whole and shape["size"] == [height, width]:
+        runs = coco.frPyObjects(shape, height, width) if is_listed else shape
         inside = coco.decode(runs)
         if is_listed or coco.encode(inside)["counts"] == counts.encode():
-            left, top, width, height = map(int, coco.toBbox(runs))
-            return Region(inside[top : top + height, left : left + width].astype(bool), left, top)
+            left, top, wide, high = map(int, coco.toBbox(runs))
+            part = np.asfortranarray(inside[top : top + high, left : left + wide])
+            return _Shape(coco.encode(part) if part.size else None, left, top)
     raise ValueError("run lengths that do not fit their image")
 
 
@@ -190,7 +248,9 @@ def find_coco(root: Path, files: list[PurePath], images: Images) -> Found:
         ):
             continue
         with _malformed(str(file), "COCO"):
-            names = {kind["id"]: printable(kind["name"]) for kind in content["categories"]}
+            names = {kind["id"]: _class_name(kind["name"]) for kind in content["categories"]}
+            if any(names[kind["id"]] != _class_name(kind["name"]) for kind in content["categories"]):
+                raise ValueError("two categories have one id")
             found.names += [names[number] for number in sorted(names)]
             shapes = defaultdict(list)
             for entry in content["annotations"]:
@@ -205,9 +265,9 @@ def find_coco(root: Path, files: list[PurePath], images: Images) -> Found:
                 raise ValueError("an image's id is given twice, or is not in the list of images")
             for image_id, entry in listed.items():
                 if (image := images.find(entry["file_name"], file, file.with_suffix(""))) is None:
-                    found.orphans.append(f"{entry['file_name']} in {file}")
+                    found.orphans.append(f"{printable(entry['file_name']):.500} in {file}")
                     continue
-                size = (int(entry["width"]), int(entry["height"])) if entry.get("width") else None
+                size = _stated_size(root / file, entry.get("width"), entry.get("height"))
                 own = tuple(shapes[image_id])
                 content_hash = hashlib.sha256(b"".join(own)).hexdigest()[:16]
                 labels = Coco(str(file), size, own, content_hash, str(image), has_outlines)
@@ -239,13 +299,15 @@ class LabelMe(Labels):
     def read(self, root: Path, size: Size, encoding: str) -> Mask:
         with _malformed(self.file, "LabelMe JSON"):
             shapes = read_json(root / self.file)["shapes"]  # later ones lie on top, as in LabelMe
-            return painted([(printable(shape["label"]), _drawn(shape, size)) for shape in shapes], size, self.file)
+            return painted(((_class_name(shape["label"]), _drawn(shape, size)) for shape in shapes), size, self.file)
 
 
 def _drawn(shape: dict[str, Any], size: Size) -> Region:
-    kind, points = shape.get("shape_type") or "polygon", np.array(shape["points"], float)
+    kind, points = shape.get("shape_type") or "polygon", _corners(shape["points"], size)
     if kind == "mask":
         patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"])), formats=["PNG"])
+        if max(patch.size) > 2 * max(size):
+            raise ValueError("a mask far larger than its image")
         return Region(np.asarray(patch.convert("L")) > 0, int(points[0, 0]), int(points[0, 1]))
     if kind in ("line", "linestrip"):
         line = Image.new("L", size)
@@ -253,14 +315,14 @@ def _drawn(shape: dict[str, Any], size: Size) -> Region:
         return Region(np.asarray(line) > 0)
     if kind == "rectangle" and len(points) == 2:
         (left, top), (right, bottom) = points
-        points = np.array([left, top, right, top, right, bottom, left, bottom])
-    elif kind in ("circle", "point"):
+        return _rectangle(left, top, right, bottom, size).region()
+    if kind in ("circle", "point"):
         radius = np.linalg.norm(points[1] - points[0]) if kind == "circle" else _LINE_PIXELS / 2
         angles = np.linspace(0, 2 * np.pi, 90, endpoint=False)
         points = points[0] + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
     elif kind not in ("polygon", "rectangle", "oriented_rectangle", "rotation"):
         raise ValueError(f"a shape of the unknown type '{kind}'")
-    return _inside([points], size)
+    return _inside([points], size).region()
 
 
 def find_labelme(root: Path, files: list[PurePath], images: Images) -> Found:
@@ -273,7 +335,7 @@ def find_labelme(root: Path, files: list[PurePath], images: Images) -> Found:
             # People rename both files, and the path inside stays as it was.
             written = content.get("imagePath") or ""
             image = images.find(file.name, file, file.parent) or images.find(written, file, file.parent)
-            size = (int(content["imageWidth"]), int(content["imageHeight"])) if content.get("imageWidth") else None
+            size = _stated_size(root / file, content.get("imageWidth"), content.get("imageHeight"))
         if image:
             found.pairs.append(Pair(str(image), LabelMe(str(file), size)))
         else:
@@ -284,58 +346,60 @@ def find_labelme(root: Path, files: list[PurePath], images: Images) -> Found:
 def _json_files(root: Path, files: list[PurePath], sign: bytes) -> Iterator[PurePath]:
     """Those that show a format's keys near one of their ends. Others are not parsed."""
     for file in files:
-        if file.suffix.lower() == ".json":
-            with _malformed(str(file), "JSON"), (root / file).open("rb") as stream:
-                ends = stream.read(2**16)
-                stream.seek(max(0, stream.seek(0, io.SEEK_END) - 2**16))
-                ends += stream.read()
-            if re.search(sign, ends.replace(b"\0", b"")):
-                yield file
+        is_json = file.suffix.lower() == ".json"
+        if is_json and any(re.search(sign, peek(root / file, 2**16, at_end)) for at_end in (False, True)):
+            yield file
 
 
 @dataclass(frozen=True)
 class Yolo(Labels):
     names: tuple[tuple[int, str], ...]
+    has_outlines: bool  # anywhere in the dataset
 
     def size(self, root: Path) -> None:
         return None
 
     def read(self, root: Path, size: Size, encoding: str) -> Mask:
-        names, regions = dict(self.names), []
-        for number, line in enumerate(read_users_text(root / self.file)[0].split("\n"), 1):
-            if not line.strip():
-                continue
-            with _malformed(f"{self.file}, line {number}", "YOLO polygons"):
-                kind, *shares = map(float, line.split())
-                if len(shares) < 6:
-                    raise BadFile(_BOXES, f"{self.file}, line {number}")
-                if len(shares) % 2 or not all(-0.5 < share < 1.5 for share in shares):
+        names, shapes, boxes = dict(self.names), [], []
+        for number, fields in _yolo_lines(root / self.file):
+            with _malformed(where := f"{self.file}, line {number}", "YOLO polygons"):
+                if not self.has_outlines:
+                    raise BadFile(_BOXES, where)
+                kind, *shares = map(float, fields)
+                if len(shares) < 4 or len(shares) % 2 or not all(-0.5 < share < 1.5 for share in shares):
                     raise ValueError("x and y must come in pairs, from 0 to 1")
                 if kind not in names and (names or kind != abs(int(kind))):
                     raise ValueError(f"class {kind:g} has no name")
-                name = names.get(int(kind), f"class {kind:g}")
-                regions.append((name, _inside([np.reshape(shares, (-1, 2)) * size], size)))
-        return painted(largest_first(regions), size, self.file)
+                points = np.reshape(shares, (-1, 2)) * size
+                if len(fields) == _BOX_FIELDS:
+                    (x, y), (width, height) = points
+                    boxes.append(_rectangle(x - width / 2, y - height / 2, x + width / 2, y + height / 2, size))
+                else:
+                    shapes.append((names.get(int(kind), f"class {int(kind)}"), _inside([points], size)))
+        return _stacked(shapes, boxes, size, self.file)
+
+
+def _yolo_lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(read_users_text(path)[0].split("\n"), 1):
+        if fields := line.split():
+            yield number, fields
 
 
 def find_yolo(root: Path, files: list[PurePath], images: Images, names: Callable[[], dict[int, str]]) -> Found:
     texts = {file: images.find(file.name, file, file.parent) for file in files if file.suffix.lower() == ".txt"}
-    with _malformed(str(root), "YOLO polygons"):
-        lines = (_start(root / file) for file, image in texts.items() if image)
-        if not re.match(rb"\W*\d+(\.0*)?(\s+-?[\d.e-]+){4}", next(filter(None, lines), b"")):
-            return Found()
+    paired = {file: image for file, image in texts.items() if image}
+    if not any(_YOLO_START.match(peek(root / file, 400)) for file in paired):
+        return Found()
+    lengths = {file: {len(fields) for _, fields in _yolo_lines(root / file)} for file in paired}
+    has_outlines = max(set().union(*lengths.values()), default=0) > _BOX_FIELDS + 1  # a box may end in a confidence
     known = tuple(sorted(names().items()))
-    pairs = [Pair(str(image), Yolo(str(file), known)) for file, image in texts.items() if image]
-    folders = {file.parent for file, image in texts.items() if image}
+    pairs = [Pair(str(image), Yolo(str(file), known, has_outlines)) for file, image in paired.items()]
+    folders = {file.parent for file in paired}
     folders |= {file.parent for file in texts if "labels" in file.parent.parts}
     orphans = [file for file, image in texts.items() if not image and file.parent in folders]
     tables = find_tables(root, orphans)
-    return Found(pairs, [name for _, name in known], [str(file) for file in orphans if file not in tables])
-
-
-def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(400).replace(b"\0", b"").strip()
+    boxed = [str(image) for file, image in paired.items() if _BOX_FIELDS in lengths[file]]
+    return Found(pairs, [name for _, name in known], [str(file) for file in orphans if file not in tables], boxed)
 
 
 def yolo_names(root: Path, files: list[PurePath], classes: str) -> dict[int, str]:

@@ -1,6 +1,5 @@
 """Decoding one picture or array, whatever its file name claims."""
 
-import struct
 import threading
 import warnings
 from collections import defaultdict, deque
@@ -21,6 +20,7 @@ MAX_PIXELS = 64_000_000
 _FORMATS = ["PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM"]
 _TOO_LARGE = f"are larger than the limit of {MAX_PIXELS // 10**6} megapixels. Scale them down"
 _MOST_BANDS = 32
+_MOST_BYTES = 2**32  # of all the bands of a TIFF
 _ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -72,8 +72,10 @@ def _decoding(path: Path) -> Iterator[None]:
         yield
     except Image.DecompressionBombError:
         raise BadFile(_TOO_LARGE, str(path)) from None
-    except (OSError, SyntaxError, ValueError, EOFError, IndexError, RuntimeError, struct.error) as error:
-        cause = getattr(error, "strerror", None)
+    except BadFile:
+        raise
+    except Exception as error:  # a decoder answers damage with any kind of error
+        cause = "too little memory" if isinstance(error, MemoryError) else getattr(error, "strerror", None)
         problem = "cannot be opened" if cause else "are truncated or are not pictures. Copy them again"
         raise BadFile(problem, f"{path} ({cause})" if cause else str(path)) from None
 
@@ -167,9 +169,13 @@ def _array(path: Path) -> np.ndarray:
         with _PARSING:
             array = np.load(path, mmap_mode="r")  # which never unpickles
     except ValueError as error:
-        raise BadFile("are not plain arrays of numbers", f"{path} ({error})") from None
+        raise BadFile("are not plain arrays of numbers", f"{path} ({error!s:.200})") from None
     if array.ndim == 3 and len(array) < min(*array.shape[1:], _MOST_BANDS + 1):
         array = np.moveaxis(array, 0, -1)  # bands first, as PyTorch and rasterio keep them
+    return _plane(array, path)
+
+
+def _plane(array: np.ndarray, path: Path) -> np.ndarray:
     if array.ndim not in (2, 3) or array.dtype.kind not in "biuf" or not array.size:
         raise BadFile("are not arrays of rows and columns", f"{path} ({array.dtype}, shape {array.shape})")
     require_small(path, *array.shape[:2])
@@ -184,6 +190,9 @@ def _tiff(path: Path, page: int | None, wants_bands: bool) -> tuple[np.ndarray |
     with tifffile.TiffFile(path) as tiff:
         first = tiff.pages[pages[0]].aspage()
         require_small(path, first.imagewidth, first.imagelength)
+        require_small(path, first.tilewidth, first.tilelength)
+        if first.nbytes * len(pages) > _MOST_BYTES:
+            raise BadFile(f"unpack to more than the limit of {_MOST_BYTES // 2**30} GiB. Save fewer bands", str(path))
         has_colours = first.photometric > tifffile.PHOTOMETRIC.MINISBLACK
         has_alpha = tuple(first.extrasamples) == (tifffile.EXTRASAMPLE.UNASSALPHA,)
         plain = first.samplesperpixel - has_alpha == 1 or (has_colours and first.samplesperpixel <= 4)
@@ -191,7 +200,7 @@ def _tiff(path: Path, page: int | None, wants_bands: bool) -> tuple[np.ndarray |
             return None, True
         planes = [tiff.pages[at].asarray() for at in pages]
         planes = [np.moveaxis(plane, 0, -1) if first.axes[0] == "S" else plane for plane in planes]
-        return np.dstack(planes), first.photometric == tifffile.PHOTOMETRIC.RGB
+        return _plane(np.dstack(planes), path), first.photometric == tifffile.PHOTOMETRIC.RGB
 
 
 def read_image(

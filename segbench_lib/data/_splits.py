@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import chain
 from pathlib import Path, PurePath
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import digest, write_json
-from segbench_lib.data._dataset import FILE_NAME, Dataset, Split, SplitsFile
+from segbench_lib.data._dataset import FILE_NAME, Crop, Dataset, Split, SplitsFile
 from segbench_lib.data._folders import built_once
 from segbench_lib.data._names import natural_order
 from segbench_lib.data._split_lists import SPLITS
@@ -22,7 +22,6 @@ from segbench_lib.records import DataInfo, Leakage
 HELD_OUT = 0.15  # of the frames, for validation and again for test
 NEAR_DUPLICATE_LIMIT = 0.1  # split=auto turns to sequences when more test frames than this have a twin
 _VERSION = 1
-Crop = tuple[int, int, int, int]  # frame, the crop's number in it, top row, left column
 # Root-mean-square difference of two 32x24 thumbnails, out of 255. In CARLA drives, consecutive frames
 # differ by 1 to 15 and frames five apart by about 25.
 NEAR_GREY_LEVELS = 12.0
@@ -88,6 +87,13 @@ def split_frames(frames: dict[int, Frame], given: dict[int, str], in_blocks: boo
     return dealt
 
 
+def _given_splits(frames: dict[int, Frame]) -> dict[int, str]:
+    """None are kept unless they hold something out, and leave something to train on."""
+    given = {number: frame.given_split for number, frame in frames.items() if frame.given_split}
+    held_out = sum(name != "train" for name in given.values())
+    return given if 0 < held_out < len(frames) else {}
+
+
 def _splits_file(store: Store, params: DataSettings) -> SplitsFile:
     index, notes = store.index, list(store.index.notes)
     frames = {number: frame for number, frame in enumerate(index.frames) if frame.labelled}
@@ -101,11 +107,7 @@ def _splits_file(store: Store, params: DataSettings) -> SplitsFile:
         crop for crop in fix_crops(sizes, height, width, params.crops_per_frame, params.data_seed) if crop[0] in frames
     ]
 
-    given = {number: frame.given_split for number, frame in frames.items() if frame.given_split}
-    counts = Counter(given.values())
-    has_training = counts["train"] or len(given) < len(frames)
-    if not (params.keep_given_splits and has_training and counts.keys() - {"train"}):
-        given = {}
+    given = _given_splits(frames) if params.keep_given_splits else {}
     method = "frame" if params.split == "auto" or (given and params.split == "crop") else params.split
 
     def deal(how: str) -> dict[str, list[Crop]]:
@@ -135,7 +137,7 @@ def _splits_file(store: Store, params: DataSettings) -> SplitsFile:
         method, dealt = "sequence", deal("sequence")
         leakage = measure_leakage(store, dealt, height, width)
     if given:
-        missing = " and ".join(name for name in ("val", "test") if name not in counts)
+        missing = " and ".join(name for name in ("val", "test") if name not in given.values())
         cut = f"; {missing} was missing, and is cut from train by {method}" if missing else ""
         notes.append(f"Kept the given splits{cut} (setting: keep_given_splits).")
         if loose := len(frames) - len(given):

@@ -25,7 +25,7 @@ from segbench_lib.params import DataSettings, Params
 from segbench_lib.records import ClassInfo, Stored, read_record
 
 STORE_FORMAT = 1
-READER_VERSION = 3  # raise it when the same files would now be read differently
+READER_VERSION = 4  # raise it when the same files would now be read differently
 PAGE = ", page "  # in the name of a frame from a stack
 THUMBNAIL = (32, 24)
 

@@ -2,9 +2,10 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path, PurePath
 
 from segbench_lib._errors import InputError, suggest
@@ -14,6 +15,8 @@ from segbench_lib.data._palettes import TAG_SETS, TITLES, Key, Tag
 from segbench_lib.data._pictures import SUFFIXES
 
 MAX_TABLE_BYTES = 2**20
+_MOST_LINES = 20_000
+_LONGEST_LINE = 2_000
 _FILE_NAME = re.compile(
     r"_?(classes|labels|(class|label)(es|s)?[ _-]?(dict|names?|colou?rs?|map))(_seg)?\.(csv|tsv|txt)"
 )
@@ -26,10 +29,12 @@ _HEADINGS = {
     "colour": r"rgb|colou?r(rgb)?|hex",
 }
 _NUMBER = re.compile(r"\+?(\d+)([.,]0+)?")
+_EXPONENT = re.compile(r"\b\d(\.\d+)?[eE]\+0?\d\b")  # as numpy.savetxt writes numbers
 _HEX = re.compile(r"#([0-9a-fA-F]{6})(?:[0-9a-fA-F]{2})?")
 _NOTHING = re.compile(r"[\W_]*(back ?ground|bg|unlabell?ed|void|none)[\W_]*", re.IGNORECASE)
 _TITLE = re.compile(r".*\b(classes|labels|names|categories|legend|list)\b\D*|.*:", re.IGNORECASE)
 _REMARK = re.compile(r"(total|sum|source|note)s?\b.*|[\W_]*", re.IGNORECASE)
+_COMMENT = re.compile(r'\s*"?(sep=|//|#(?![0-9a-fA-F]{6}([0-9a-fA-F]{2})?\b))')
 _FOREIGN = re.compile(r"[^\x00-\x7f]{3}")  # no Western word has three such letters in a row
 _QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]|"")*"(?![^,;\t\n])')  # a spreadsheet's may span lines
 _UNPRINTABLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0b-\x1f]")  # names are printed on terminals
@@ -41,7 +46,7 @@ class Table:
     title: str
     tags: list[Tag]
     is_guess: bool
-    by_line: bool = False  # a bare list of names, whose ids are their places
+    is_bare: bool = False  # a bare list of names, whose ids are their places
     skipped: list[Row] = field(default_factory=list)  # lines above or below it, which could be mistyped classes
 
     def check(self, listed: set[Key], pixels: Mapping[Key, int], ignore: list[str] | None) -> list[str]:
@@ -50,7 +55,7 @@ class Table:
         stray = 1e-4 * sum(pixels.values())  # a few pixels of odd colours are usual
         if self.skipped and any(isinstance(key, int) or pixels[key] > stray for key in unknown):
             raise _unreadable(self.title, self.skipped[0])
-        if not self.by_line or len(self.tags) < 2 or _NOTHING.fullmatch(first := self.tags[0].name):
+        if not self.is_bare or len(self.tags) < 2 or _NOTHING.fullmatch(first := self.tags[0].name):
             return []
         if len(self.tags) in unknown:
             return [f"The masks hold an id past the last name. If 0 is not '{first}', add a first line that names it."]
@@ -81,6 +86,16 @@ def printable(name: object) -> str:
     return " ".join(_UNPRINTABLE.sub("", str(name)).encode(errors="replace").decode().split())
 
 
+def peek(path: Path, most_bytes: int, at_end: bool = False) -> bytes:
+    """One end of a text file, without the zeros of UTF-16, to tell what it is."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - most_bytes) if at_end else 0)
+            return file.read(most_bytes).replace(b"\0", b"")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def find_tables(root: Path, files: list[PurePath]) -> list[PurePath]:
     """Class tables among a dataset's files, outermost first."""
     named = [file for file in files if _FILE_NAME.fullmatch(file.name.lower())]
@@ -89,50 +104,63 @@ def find_tables(root: Path, files: list[PurePath]) -> list[PurePath]:
 
 def read_table(path: Path, title: str = "", is_guess: bool = False) -> Table:
     text, encoding = read_users_text(path, MAX_TABLE_BYTES)
-    rows, delimiter = _rows(text)
+    rows, delimiter = _rows(path, text)
     header = next((at for at, (_, cells) in enumerate(rows[:10]) if _columns(cells)), None)
-    if header is not None:
+    if header is None:
+        found = _by_shape([cells for _, cells in rows], delimiter)
+    else:
         columns = _columns(rows[header][1])
         rows = [row for row in rows[header + 1 :] if _columns(row[1]) != columns]
         # pandas writes its index under no heading.
         if not columns.keys() & {"id", "colour", "r"} and columns["name"] and any(_numbers(row[1][0]) for row in rows):
             columns["id"] = 0
         found = [_by_heading(cells, columns) for _, cells in rows]
-    else:
-        found = _by_shape([cells for _, cells in rows], delimiter)
-
-    def shape(tag: Tag | None) -> tuple[bool, bool] | None:
-        return None if tag is None else (tag.id is not None, tag.colour is not None)
-
-    shapes = Counter(shape(tag) for tag in found if tag)
-    if not shapes:
+    by_line = _most_alike(rows, found)
+    if rows and not by_line:
+        raise _unreadable(path, rows[0])
+    if all(tag.name == "__ignore__" for tag in by_line.values()):
         raise InputError(f"{path} lists no classes. Correct it, or take them from the masks with --set classes=data.")
-    usual = max(shapes, key=lambda found: (shapes[found], found))
-    good = [(line, tag) for (line, _), tag in zip(rows, found, strict=True) if tag and shape(tag) == usual]
-    skipped = []
-    for line, cells in (row for row, tag in zip(rows, found, strict=True) if shape(tag) != usual):
-        # A title above the table or a remark below it may go; anything that looks like a class may not.
-        if good[0][0] < line < good[-1][0] or sum(bool(_NUMBER.fullmatch(cell.lstrip("-"))) for cell in cells) > 1:
-            raise _unreadable(path, (line, cells))
-        joined = " ".join(cells).strip()
-        is_heading = header is None and line < good[0][0] and (_TITLE.fullmatch(joined) or _has_heading(joined))
-        is_prose = sum(map(bool, cells)) == 1 and (":" in joined or len(joined.split()) > 3)
-        if not (is_heading or is_prose or _REMARK.fullmatch(joined)):
-            skipped.append((line, cells))
-    for line, tag in good:
+    skipped = _doubtful_rows(path, rows, by_line, has_header=header is not None)
+    for line, tag in by_line.items():
         if not encoding.startswith("utf") and _FOREIGN.search(tag.name):
             raise InputError(f"{path}, line {line}: '{tag.name}' is not in a Western encoding. Save it as UTF-8.")
-    by_line = usual == (False, False)
-    tags = _number_by_line(path, good) if by_line else [tag for _, tag in good]
-    key = [tag.id if tag.id is not None else tag.colour for tag in tags]
-    if twice := [value for value, count in Counter(key).items() if count > 1]:
+    is_bare = all(tag.id is None and tag.colour is None for tag in by_line.values())
+    tags = _number_by_line(path, by_line) if is_bare else list(by_line.values())
+    keys = Counter(tag.colour if tag.id is None else tag.id for tag in tags)
+    if twice := [key for key, count in keys.items() if count > 1]:
         raise InputError(f"{path} gives {twice[0]} to two classes. Keep one of the lines.")
-    return Table(title or path.name, tags, is_guess, by_line, skipped)
+    return Table(title or path.name, tags, is_guess, is_bare, skipped)
+
+
+def _most_alike(rows: list[Row], found: list[Tag | None]) -> dict[int, Tag]:
+    """By line, the tags that give what most do: an id, a colour, both or neither."""
+    shapes: dict[tuple[bool, bool], dict[int, Tag]] = defaultdict(dict)
+    for (line, _), tag in zip(rows, found, strict=True):
+        if tag:
+            shapes[tag.id is not None, tag.colour is not None][line] = tag
+    return shapes[max(shapes, key=lambda shape: (len(shapes[shape]), shape), default=(False, False))]
+
+
+def _doubtful_rows(path: Path, rows: list[Row], by_line: dict[int, Tag], has_header: bool) -> list[Row]:
+    """A title above the table or a remark below it may go; anything that looks like a class may not."""
+    first, last = min(by_line), max(by_line)
+    doubtful = []
+    for line, cells in rows:
+        if line in by_line:
+            continue
+        if first < line < last or sum(bool(_NUMBER.fullmatch(cell.lstrip("-"))) for cell in cells) > 1:
+            raise _unreadable(path, (line, cells))
+        joined = " ".join(cells).strip()
+        is_heading = not has_header and line < first and (_TITLE.fullmatch(joined) or _has_heading(joined))
+        is_prose = sum(map(bool, cells)) == 1 and (":" in joined or len(joined.split()) > 3)
+        if not (is_heading or is_prose or _REMARK.fullmatch(joined)):
+            doubtful.append((line, cells))
+    return doubtful
 
 
 def _unreadable(table: Path | str, row: Row) -> InputError:
     return InputError(
-        f"{table}, line {row[0]}: cannot read '{' '.join(row[1]).strip()}' like the other lines. "
+        f"{table}, line {row[0]}: cannot read '{' '.join(row[1]).strip():.200}' like the other lines. "
         "Give a name with an id, or with red, green and blue from 0 to 255. If it is no class, remove it."
     )
 
@@ -143,18 +171,23 @@ def _has_heading(text: str) -> bool:
 
 def _lists_pictures(path: Path) -> bool:
     """labels.csv is as often a row for each picture as a row for each class."""
-    with path.open("rb") as file:
-        start = file.read(4096).replace(b"\0", b"").lower()
+    start = peek(path, 4096).lower()
     return sum(start.count(suffix.encode()) for suffix in SUFFIXES) > 1
 
 
-def _rows(text: str) -> tuple[list[Row], str]:
+def _rows(path: Path, text: str) -> tuple[list[Row], str]:
     text = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", " "), _UNPRINTABLE.sub("", text))
-    lines = [
-        (number, line.replace("\xa0", " ").replace("\u200b", "").strip(" "))
-        for number, line in enumerate(text.split("\n"), 1)
-        if line.strip(' \t\xa0,;|"') and not re.match(r'\s*"?(sep=|//|#(?![0-9a-fA-F]{6}([0-9a-fA-F]{2})?\b))', line)
-    ]
+    text = _EXPONENT.sub(lambda number: f"{float(number[0]):.12g}", text)
+    lines: list[tuple[int, str]] = []
+    for number, line in enumerate(text.replace("\xa0", " ").replace("\u200b", "").split("\n"), 1):
+        if not line.strip(' \t,;|"') or _COMMENT.match(line):
+            continue
+        if len(line) > _LONGEST_LINE or len(lines) == _MOST_LINES:
+            raise InputError(
+                f"{path}, line {number}: a class table may have {_MOST_LINES:,} lines of {_LONGEST_LINE:,} characters. "
+                "If it is none, take the classes from the masks with --set classes=data."
+            )
+        lines.append((number, line.strip(" ")))
     delimiter = next((sign for sign in "\t;|:," if sum(sign in line for _, line in lines) > len(lines) / 2), "\t")
     rows = []
     for number, line in lines:
@@ -185,7 +218,7 @@ def _by_heading(cells: list[str], columns: dict[str, int]) -> Tag | None:
     number = _numbers(cell.get("id", ""))
     if "id" in cell and len(number or ()) != 1:
         return None
-    if cell.keys() & {"r", "colour"} and not (levels and len(levels) == 3 and max(levels) < 256):
+    if (levels or cell.keys() & {"r", "colour"}) and not (levels and len(levels) == 3 and max(levels) < 256):
         return None
     colour = (levels[0], levels[1], levels[2]) if levels else None
     return Tag(cell.get("name", ""), number[0] if number else None, colour)
@@ -227,7 +260,7 @@ def _by_shape(rows: list[list[str]], delimiter: str) -> list[Tag | None]:
 def _cut_at_spaces(text: str) -> list[str]:
     """Numbers lead, as in '1 Road', '1. Road' and '1 = Road', or those of a colour trail."""
     leading = r"(\d+)(?:[.)]\s+|[.)](?=[^\W\d])|\s*=\s*|\s+-\s+)(\D.*)|((?:\d+\s+)+)(\D.*)"
-    match = re.fullmatch(leading + r"|(.*?\D)((?:\s+\d+){3,5}|\s+#\w{6,8})", text)
+    match = re.fullmatch(leading + r"|(.*?[^\d\s]\d*)((?:\s+\d+){3,5}|\s+#\w{6,8})", text)
     return [part.strip() for part in match.groups() if part] if match else [text]
 
 
@@ -243,13 +276,13 @@ def _numbers(text: str) -> list[int] | None:
     return [int(match[1]) for match in matches if match] if all(matches) else None
 
 
-def _number_by_line(path: Path, rows: list[tuple[int, Tag]]) -> list[Tag]:
-    gaps = [after - before for (before, _), (after, _) in zip(rows, rows[1:], strict=False)]
-    if len(set(gaps)) > 1:
-        line = next(line for (line, _), gap in zip(rows, gaps, strict=False) if gap > min(gaps))
+def _number_by_line(path: Path, by_line: dict[int, Tag]) -> list[Tag]:
+    gaps = {before: after - before for before, after in pairwise(by_line)}
+    if len(sizes := set(gaps.values())) > 1:
+        line = next(line for line, gap in gaps.items() if gap > min(sizes))
         raise InputError(
             f"{path}, line {line + 1}: a gap in the list leaves the ids of later classes in doubt. "
             "Remove it, with any title, or write each line as 'id,name'."
         )
-    names = [tag.name for _, tag in rows if tag.name != "__ignore__"]  # labelme's name for id -1
+    names = [tag.name for tag in by_line.values() if tag.name != "__ignore__"]  # labelme's name for id -1
     return [Tag(name, number, None) for number, name in enumerate(names)]
