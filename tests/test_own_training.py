@@ -78,6 +78,13 @@ def test_each_layout_gives_the_plain_loss(layout, settings, plain_loss):
     torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(wanted, logits))
 
 
+def test_a_network_with_a_3d_convolution_trains_channels_first(cpu):
+    network = nn.Sequential(nn.Unflatten(1, (3, 1)), nn.Conv3d(3, 3, 1), nn.Flatten(1, 2))
+    engine = Engine(cpu, network, 3, params.Params(), cpu.candidates(False)[0])
+    engine.backward(*uneven_batch())
+    assert not engine.recipe.channels_last and engine.gradient().abs().sum() > 0
+
+
 def test_more_micro_batches_than_crops_are_refused():
     with pytest.raises(InputError, match="accumulate is 3, but a card's share of the batch is only 2"):
         params.load("smoke", {"accumulate": 3, "cards": [1, 2]})

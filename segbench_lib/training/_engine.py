@@ -209,6 +209,8 @@ class Engine:
 
 def applicable(recipe: Recipe, network: nn.Module) -> Recipe:
     """`recipe` without the rewrites that this network has no layers for, so that the record stays true."""
+    if any(tensor.ndim == 5 for tensor in (*network.parameters(), *network.buffers())):
+        recipe = recipe.but(channels_last=False)  # torch refuses that layout for a 3-D convolution
     if can_rewrite(network):
         return recipe
     return recipe.but(skip_bias=False, pad_channels=False, as_products=False, fold_norm=False, fuse_relu=False)
