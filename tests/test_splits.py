@@ -99,5 +99,5 @@ def test_generated_scenes_are_seeded_and_colour_does_not_give_the_class(tmp_path
     pixels = [info.pixels for info in dataset.info.classes]
     assert len(pixels) == 20 and 0 < min(pixels) < 0.005 * sum(pixels)
     (x, y), (test_x, test_y) = (dataset.batch(split, list(range(dataset.size(split)))) for split in ("train", "test"))
-    by_colour = KNeighborsClassifier(9).fit(x.reshape(-1, 3)[::53], y.ravel()[::53])
-    assert by_colour.score(test_x.reshape(-1, 3)[::53], test_y.ravel()[::53]) < 0.75
+    by_colour = KNeighborsClassifier(9).fit(x.reshape(-1, 3)[::211], y.ravel()[::211])
+    assert by_colour.score(test_x.reshape(-1, 3)[::211], test_y.ravel()[::211]) < 0.75

@@ -118,60 +118,28 @@ def pair_up(root: Path, images: list[PurePath], masks: list[PurePath], merge: bo
     # Masks that are named by another rule than the others pair up only when they are tried alone.
     attached = {mask for more in further.values() for mask in more}
     second = _by_name(images, loose) if len(loose := [mask for mask in spare if mask not in attached]) > 1 else []
-    mask_ranks: dict[Role, tuple[int, ...]] = {}
-
-    def mask_rank(mask: _Named) -> tuple[int, ...]:
-        if mask.role not in mask_ranks:
-            mask_ranks[mask.role] = _mask_rank(root / mask.path, mask.role)
-        return mask_ranks[mask.role]
-
-    def stop(key: str, options: list[PurePath]) -> InputError:
-        if key == "images":
-            return undecided(root, key, options, (images, masks), lambda taken: len(_by_name(taken, masks)))
-        return undecided(root, key, options, (masks, images), lambda taken: len(_by_name(images, taken)))
-
-    def best(options: list[_Named], key: str) -> _Named:
-        if len(options) == 1:
-            return options[0]
-        rank = mask_rank if key == "masks" else _image_rank
-        top = max(map(rank, options))
-        tied = [option for option in options if rank(option) == top]
-        if len(tied) == 1:
-            return tied[0]
-        # Folders inside that of the masks hold the same labels again, a class each.
-        outer = min(options, key=lambda option: len(option.path.parts))
-        inner = [option for option in options if outer.path.parent in option.path.parent.parents]
-        if key == "masks" and len(inner) == len(options) - 1 > 1:
-            return outer
-        raise stop(key, [option.path for option in tied])
-
+    chooser = _Chooser(root, images, masks)
     if merge:
         pairs = [
-            (best(found[0], "images").path, mask.path)
+            (chooser.image(found[0]).path, mask.path)
             for found in (*buckets, *second)
             for mask in [mask for mask in found[1] if not says(_parts(mask.role), ASIDE)] or found[1]
         ]
         return Pairing(pairs + [(image, mask) for image, more in further.items() for mask in more], [])
 
-    chosen = [(best(found[0], "images"), best(found[1], "masks")) for found in buckets]
-    roles = {(image.role, mask.role) for image, mask in chosen}
-    # sunny/rgb with rainy/seg, where other frames pair by rgb and seg alone, is two orphans and no pair.
-    wrong = {(a, b) for a, b in roles if any(c < a and d < b for c, d in roles)}
-    # Nor may a frame that lacks its mask fall back on an instance mask, or its image on a depth map.
-    offered = [(image, mask) for found in buckets for image in found[0] for mask in found[1]]
-    losers = {(image.role, mask.role) for image, mask in set(offered) - set(chosen)}
-    unwanted = wrong | losers
+    chosen = [(chooser.image(found[0]), chooser.mask(found[1])) for found in buckets]
+    unwanted = _unwanted_roles(buckets, chosen)
     mask_of = {image.path: mask.path for image, mask in chosen if (image.role, mask.role) not in unwanted}
     for image, more in further.items():
         if len(several := [mask_of[image], *more] if image in mask_of else more) > 1:
-            raise stop("masks", several)
+            raise chooser.rival_masks(several)
 
     rivals: dict[PurePath, list[PurePath]] = defaultdict(list)
     for found in (*buckets, *second):
         for image in (named.path for named in found[0] if named.path in mask_of):
             rivals[image] += [mask.path for mask in found[1] if mask.path != mask_of[image]]
     if doubt := doubtful_rival(root, [(image, mask_of[image], others) for image, others in rivals.items() if others]):
-        raise stop("masks", doubt)
+        raise chooser.rival_masks(doubt)
 
     others = {
         named.path
@@ -180,6 +148,58 @@ def pair_up(root: Path, images: list[PurePath], masks: list[PurePath], merge: bo
         for named in (*found[0], *found[1])
     }
     return Pairing(list(mask_of.items()), sorted(others - {*mask_of, *mask_of.values()}))
+
+
+class _Chooser:
+    """Picks among the images or the masks of one frame, or stops with the setting for each."""
+
+    def __init__(self, root: Path, images: list[PurePath], masks: list[PurePath]):
+        self._root = root
+        self._images = images
+        self._masks = masks
+        self._ranks: dict[Role, tuple[int, ...]] = {}  # a rank reads a file, so one stands for its role
+
+    def image(self, options: list[_Named]) -> _Named:
+        if len(tied := _best(options, _image_rank)) == 1:
+            return tied[0]
+        paths, sides = [option.path for option in tied], (self._images, self._masks)
+        raise undecided(self._root, "images", paths, sides, lambda taken: len(_by_name(taken, self._masks)))
+
+    def mask(self, options: list[_Named]) -> _Named:
+        if len(tied := _best(options, self._rank)) == 1:
+            return tied[0]
+        # Folders inside that of the masks hold the same labels again, a class each.
+        outer = min(options, key=lambda option: len(option.path.parts))
+        inner = [option for option in options if outer.path.parent in option.path.parent.parents]
+        if len(inner) == len(options) - 1 > 1:
+            return outer
+        raise self.rival_masks([option.path for option in tied])
+
+    def rival_masks(self, paths: list[PurePath]) -> InputError:
+        sides = (self._masks, self._images)
+        return undecided(self._root, "masks", paths, sides, lambda taken: len(_by_name(self._images, taken)))
+
+    def _rank(self, mask: _Named) -> tuple[int, ...]:
+        if mask.role not in self._ranks:
+            self._ranks[mask.role] = _mask_rank(self._root / mask.path, mask.role)
+        return self._ranks[mask.role]
+
+
+def _best(options: list[_Named], rank: Callable[[_Named], tuple[int, ...]]) -> list[_Named]:
+    if len(options) == 1:
+        return options
+    top = max(map(rank, options))
+    return [option for option in options if rank(option) == top]
+
+
+def _unwanted_roles(buckets: list[Bucket], chosen: list[tuple[_Named, _Named]]) -> set[tuple[Role, Role]]:
+    roles = {(image.role, mask.role) for image, mask in chosen}
+    # sunny/rgb with rainy/seg, where other frames pair by rgb and seg alone, is two orphans and no pair.
+    wrong = {(a, b) for a, b in roles if any(c < a and d < b for c, d in roles)}
+    # Nor may a frame that lacks its mask fall back on an instance mask, or its image on a depth map.
+    offered = [(image, mask) for found in buckets for image in found[0] for mask in found[1]]
+    losers = {(image.role, mask.role) for image, mask in set(offered) - set(chosen)}
+    return wrong | losers
 
 
 def pair_by_position(images: list[PurePath], masks: list[PurePath]) -> Pairing:
