@@ -90,7 +90,7 @@ def test_a_kernel_that_overruns_is_ended(tmp_path):
 @pytest.fixture
 def paper(monkeypatch, tmp_path):
     """The loop with made-up launches, each of which takes `took_s(parameters)` of a made-up clock."""
-    world = SimpleNamespace(at_s=0.0, launched=[], reports=0)
+    world = SimpleNamespace(at_s=0.0, launched=[], reports=0, render_s=15)
 
     def launch(_name, _output, parameters, _python, most_s):
         took_s = world.took_s(parameters)
@@ -103,7 +103,7 @@ def paper(monkeypatch, tmp_path):
         (world.folder / f"screen_{name}_{parameters['number']}.json").write_text(json.dumps(record))
 
     def render(_settings):
-        world.at_s += 15
+        world.at_s += world.render_s
         world.reports += 1
 
     def run(took_s, is_settled=lambda *_: False, devices=HERE, redo=False, minutes=10):
@@ -129,6 +129,7 @@ def test_launches_take_turns_until_the_time_is_spent(paper, capsys):
 @pytest.mark.parametrize("fixed_share", [0.03, 0.06, 0.09, 0.12, 0.15, 0.18, 0.25])
 def test_an_unsettled_screening_ends_within_a_tenth_of_its_time(paper, minutes, fixed_share):
     noise = np.random.default_rng(0)
+    paper.render_s = 6  # a little longer than a kernel's start
 
     def took_s(given):
         return (fixed_share * 60 * minutes + 5 + given["seconds"]) * noise.uniform(0.95, 1.05)

@@ -110,7 +110,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     text = read_users_text(path, MAX_FILE_BYTES)[0] if has_decoder else read_text(path, MAX_FILE_BYTES)
     values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
-        raise InputError(f"{path} {'is empty; it ' * (values is None)}must hold lines of the form 'key: value'.")
+        subject = f"{path} is empty; it" if values is None else path
+        raise InputError(f"{subject} must hold lines of the form 'key: value'.")
     return values
 
 

@@ -108,7 +108,9 @@ def _own_folder(params: Params, stages: list[str]) -> Iterator[None]:
 
 
 def _report(params: Params, devices: Findings, redo: bool) -> bool:
-    dataset, runs, folder = (_stages.prepare(params, "report"), _plan.plan(params, devices), params.results_folder)
+    dataset = _stages.prepare(params, "report")
+    runs = _plan.plan(params, devices)
+    folder = params.results_folder
     _reruns.settle_runs(params, dataset, devices, redo)
     to_do = [run for run in runs if not (folder / f"results_{run.name}.json").exists()]
     if len(to_do) < len(runs):
@@ -118,9 +120,8 @@ def _report(params: Params, devices: Findings, redo: bool) -> bool:
     for at, run in enumerate(to_do):
         # A run is expected to take as long as its like did, or else as the latest one.
         left_s = sum(took_s.get((later.device, later.recipe), [0.0, *took_s.values()][-1]) for later in to_do[at:])
-        print(
-            f"[{at + 1}/{len(to_do)}] {run.name}{f'; about {duration(left_s)} left in all' * bool(took_s)}", flush=True
-        )
+        outlook = f"; about {duration(left_s)} left in all" if took_s else ""
+        print(f"[{at + 1}/{len(to_do)}] {run.name}{outlook}", flush=True)
         start = time.monotonic()
         if _stages.train(params, run, dataset):
             took_s[run.device, run.recipe] = time.monotonic() - start

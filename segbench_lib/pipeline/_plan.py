@@ -36,7 +36,7 @@ def plan(params: Params, devices: Findings) -> list[Planned]:
 def describe(params: Params, devices: Findings, is_screening: bool = False) -> str:
     named = [f"{name} ({found['hardware']})" if found.get("hardware") else name for name, found in devices.items()]
     size = f"width {params.width}" if params.width else "published size"
-    models = f"{', '.join(params.models)}{f', {size}' * (':' not in params.model)}"
+    models = ", ".join(params.models if ":" in params.model else [*params.models, size])
     if is_screening:
         return (
             f"Screening profile '{params.name}' for at most {params.screen.minutes:g} min\n"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import check_format, project_folder, read_json, write_json
+from segbench_lib._files import project_folder, write_json
 from segbench_lib._units import plural
 from segbench_lib.data import POINTER, registered
 from segbench_lib.params import Job, Params, restore_environments, withhold_environments
@@ -23,7 +23,7 @@ from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import family_entry
 from segbench_lib.pipeline._ranks import Nodes
 from segbench_lib.pipeline._render import render
-from segbench_lib.records import device_slug
+from segbench_lib.records import Stored, device_slug, read_record
 
 DEFAULT_MINUTES = 480
 _LONGEST_POLL_S = 60
@@ -35,6 +35,11 @@ _ALLOCATED_CARDS = (
     "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK",
 )  # fmt: skip
 JOBS_FILE = "jobs.json"
+
+
+class _Jobs(Stored):
+    format: int = 1
+    jobs: dict[str, str]  # Slurm's id for each name
 
 
 @dataclass
@@ -95,7 +100,7 @@ def submit(params: Params, stages: list[str], devices: Findings, redo: bool) -> 
             after = ",".join(filter(None, [after, f"afterany:{list(jobs.values())[-most_jobs]}"]))
         task = _Task(project_folder(), work, withheld, arguments)
         jobs[name] = _submit(params, name, task, _resources(params, device, cards), after)
-        write_json(folder / JOBS_FILE, {"format": 1, "jobs": jobs})
+        write_json(folder / JOBS_FILE, _Jobs(jobs=jobs).model_dump())
 
     try:
         ready = ""
@@ -297,9 +302,7 @@ def refuse_if_queued(params: Params) -> None:
 def _jobs(params: Params) -> dict[str, str]:
     if not (path := params.results_folder / JOBS_FILE).exists():
         return {}
-    content = read_json(path)
-    check_format(path, content, 1)
-    return content["jobs"]
+    return read_record(path, _Jobs).jobs
 
 
 def active_jobs(params: Params) -> dict[str, str]:

@@ -81,7 +81,8 @@ def _launch(
 
 def sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False) -> bool:
     slug = device_slug(device)
-    record, notebook = (params.results_folder / f"sweep_{slug}.json", params.results_folder / f"03_sweep_{slug}.ipynb")
+    record = params.results_folder / f"sweep_{slug}.json"
+    notebook = params.results_folder / f"03_sweep_{slug}.ipynb"
     _reruns.settle_sweep(params, device, found, redo)
     if record.exists():
         print(f"The sweep of {device} is already done.")
