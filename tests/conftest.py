@@ -1,5 +1,7 @@
 import gc
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,7 +22,15 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left with one at the end."""
     slow = ["test_pipeline", "test_slurm", "test_faults", "test_devices", "test_training", "test_parallel"]
-    slow += ["test_screening", "test_doctor", "test_gpus", "test_sweep", "test_notebooks", "test_report"]
+    slow += [
+        "test_screening",
+        "test_doctor",
+        "test_gpus",
+        "test_sweep",
+        "test_notebooks",
+        "test_report",
+        "test_verdicts",
+    ]
     items.sort(key=lambda item: slow.index(item.path.stem) if item.path.stem in slow else len(slow))
 
 
@@ -39,6 +49,33 @@ def shared():
 @pytest.fixture
 def root(tmp_path):
     return tmp_path / "My Données [v2]"
+
+
+@pytest.fixture
+def here(monkeypatch, capsys):
+    """Like `helpers.segbench`, but in this process, which also answers what would be asked of a new one with torch.
+
+    Notebooks run in real kernels. The report is rendered only with `renders=True`.
+    """
+    from segbench_lib import _probe
+    from segbench_lib.cli import main
+    from segbench_lib.pipeline import _commands, _environments
+
+    def probe(command, **_):
+        assert command[:3] == [sys.executable, "-m", _probe.__name__]
+        return subprocess.CompletedProcess(command, 0, json.dumps(_probe.answer(*command[3:])), "")
+
+    def run(*arguments, expect=0, renders=False):
+        with monkeypatch.context() as patch:
+            patch.setattr(_environments, "run", probe)
+            if not renders:
+                patch.setattr(_commands, "render", lambda *_: None)
+            capsys.readouterr()
+            done = subprocess.CompletedProcess(arguments, main(list(map(str, arguments))), *capsys.readouterr())
+        assert done.returncode == expect, done.stdout + done.stderr
+        return done
+
+    return run
 
 
 @pytest.fixture(scope="session")

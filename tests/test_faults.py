@@ -12,10 +12,12 @@ import time
 
 import psutil
 import pytest
-from helpers import COMMAND, read, segbench, sets
+from helpers import COMMAND, read, sets
 
-ARGUMENTS = ["report", "--profile", "smoke", "--devices", "cpu", *sets(recipes="reference", epochs=8, workers=1)]
-ARGUMENTS += sets(retimes=0)
+from segbench_lib import params, training
+
+SETTINGS = {"recipes": "reference", "epochs": 8, "workers": 1}
+ARGUMENTS = ["report", "--profile", "smoke", "--devices", "cpu", *sets(**SETTINGS)]
 RECORD = "executed/smoke/results_cpu_reference_seed1.json"
 # A line of output, and up to how many seconds after it the blow falls.
 STAGES = [("epoch 2/8", 1.0), ("epoch 4/8", 0.5), ("Plan for", 3.5), ("[1/1]", 5.0), ("epoch 8/8", 6.0)]
@@ -28,9 +30,11 @@ def scores(workdir):
 
 
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
+def unbroken(cpu, generated, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("unbroken")
-    segbench(*ARGUMENTS, "--workdir", workdir)
+    run = training.Run(cpu, generated, params.load("smoke", SETTINGS, workdir), "reference", 1)
+    for step in (run.fit, run.test, run.time_steps, run.save):
+        step()
     return scores(workdir)
 
 
@@ -41,7 +45,7 @@ def is_alive(process):
 
 
 @pytest.mark.parametrize("moment", range(int(os.environ.get("SEGBENCH_FAULTS", 2))))
-def test_a_rerun_after_a_kill_ends_in_the_same_scores(unbroken, tmp_path, moment):
+def test_a_rerun_after_a_kill_ends_in_the_same_scores(unbroken, here, tmp_path, moment):
     (line, most_s), blow = STAGES[moment % len(STAGES)], BLOWS[moment % len(BLOWS)]
     process = subprocess.Popen(
         [*COMMAND, *ARGUMENTS, "--workdir", tmp_path],
@@ -69,7 +73,9 @@ def test_a_rerun_after_a_kill_ends_in_the_same_scores(unbroken, tmp_path, moment
     if blow == "kernel" and saved and not finished:
         assert process.returncode == 1 and "cpu_reference_seed1 failed. Its kernel was killed" in said
 
-    segbench(*ARGUMENTS, "--workdir", tmp_path)
+    failures = list(tmp_path.glob("executed/smoke/failed_*"))
+    here(*ARGUMENTS, "--workdir", tmp_path, renders=bool(failures))
     assert scores(tmp_path) == unbroken
     assert read(tmp_path / RECORD)["timing"]["resumed_at_epochs"] == ([] if finished else sorted(saved)[-1:])
-    assert "failed." not in (tmp_path / "report" / "report.html").read_text()
+    assert not any(tmp_path.glob("executed/smoke/failed_*"))
+    assert not failures or "failed." not in (tmp_path / "report" / "report.html").read_text()

@@ -4,8 +4,9 @@ import sys
 
 import numpy as np
 import torch
-from helpers import STAND_INS, read, segbench, sets
+from helpers import STAND_INS, read, sets
 
+from segbench_lib import analysis
 from segbench_lib.pipeline._ranks import _free_port
 
 
@@ -33,19 +34,11 @@ def test_two_processes_give_one_processs_scores_and_gradients(generated, tmp_pat
     torch.testing.assert_close(two, one, rtol=1e-4, atol=1e-6)
 
 
-def test_the_card_count_is_a_parameter_and_the_report_shows_scaling(tmp_path):
-    segbench(
-        "report",
-        "--profile",
-        "smoke",
-        "--devices",
-        "cpu",
-        "--workdir",
-        tmp_path,
-        *sets(cards="1,2", recipes="reference", epochs=1, workers=0),
-    )
+def test_the_card_count_is_a_parameter_and_the_report_shows_scaling(here, tmp_path):
+    settings = sets(cards="1,2", recipes="reference", epochs=1, workers=0)
+    here("report", "--profile", "smoke", "--devices", "cpu", "--workdir", tmp_path, *settings)
     record = read(tmp_path / "executed" / "smoke" / "results_cpu_x2_reference_seed1.json")
     assert (record["run"]["cards"], record["history"][0]["samples"], record["timing"]["batch_size"]) == (2, 42, 4)
     assert np.sum(record["test"]["confusion"]) == 9 * 32 * 48
-    scaling = (tmp_path / "report" / "smoke" / "tables" / "scaling.csv").read_text().splitlines()
+    scaling = dict(analysis.training_speed(analysis.load("smoke", tmp_path)).files)["tables/scaling.csv"].splitlines()
     assert len(scaling) == 3 and "Efficiency" in scaling[0]

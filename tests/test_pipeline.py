@@ -33,7 +33,7 @@ def explored_notebooks(folder):
     return folder
 
 
-def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path, capsys):
+def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path, here):
     workdir = tmp_path / "a {b} $c d'e"
     few = sets(
         **{
@@ -41,6 +41,7 @@ def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path, 
             "tune.round_trials": 2,
             "tune.space.batch_size": "[4]",
             "epochs": 2,
+            "generated_frames": 10,
             "sweep.parts": "batch,steps,input,models",
         }
     )
@@ -69,12 +70,11 @@ def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path, 
         path: path.stat().st_mtime_ns
         for path in [*folder.glob("results_*"), *folder.glob("sweep_*"), folder / "tuning.json"]
     }
-    dry = json.loads(segbench("all", *SMOKE, *few, "--workdir", workdir, "--dry-run", "--json").stdout)
+    dry = json.loads(here("all", *SMOKE, *few, "--workdir", workdir, "--dry-run", "--json").stdout)
     assert (dry["runs"], dry["done"]) == ([], ["cpu_reference_seed1", "cpu_tuned_seed1", "sweep_cpu", "tuning"])
-    assert main(["report", *SMOKE, *few, "--set=epochs=9", "--workdir", str(workdir), "--dry-run"]) == 0
-    longer = capsys.readouterr().out
+    longer = here("report", *SMOKE, *few, "--set=epochs=9", "--workdir", workdir, "--dry-run").stdout
     assert "Would run: cpu_reference_seed1" in longer and "done: nothing" in longer and "segbench screen" in longer
-    said = segbench("all", *SMOKE, *few, "--workdir", workdir).stdout  # with the shipped notebooks
+    said = here("all", *SMOKE, *few, "--workdir", workdir).stdout  # with the shipped notebooks
     assert "Skipping 2 finished runs" in said and "Moved" not in said and "Could not check" not in said
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
 
@@ -95,6 +95,7 @@ def test_one_failed_run_does_not_stop_the_others_and_gaudi_runs_in_its_own_envir
                 "extends": "smoke",
                 "recipes": "tuned",
                 "epochs": 1,
+                "generated_frames": 10,
                 "workers": 1,
                 "retimes": 0,
                 "environments": environments,
@@ -196,6 +197,7 @@ def test_plain_papermill_prepares_its_own_data_and_keeps_out_of_benchmarks(tmp_p
         "profile",
         "smoke",
     ]
+    command += ["-p", "epochs", "1", "-p", "workers", "0"]
     subprocess.run(command, check=True, cwd=tmp_path, capture_output=True)
     assert [path.parent.name for path in tmp_path.rglob("results_*.json")] == ["explore"]
 

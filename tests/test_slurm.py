@@ -7,7 +7,7 @@ import subprocess
 import time
 
 import pytest
-from helpers import read, segbench
+from helpers import read
 
 from segbench_lib import InputError, RunError, params
 from segbench_lib._files import locked
@@ -145,14 +145,14 @@ def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
 
 
 @needs_slurm
-def test_from_submission_to_report_through_a_requeue_and_a_failed_job(tmp_path):
+def test_from_submission_to_report_through_a_requeue_and_a_failed_job(here, tmp_path):
     where, folder = (
-        profile(tmp_path, epochs=20, retimes=0, compare_models="own_models:diverging"),
+        profile(tmp_path, epochs=20, workers=0, compare_models="own_models:diverging"),
         tmp_path / "executed" / "queued",
     )
-    assert "Submitted 4 jobs" in segbench("report", *where).stdout
+    assert "Submitted 4 jobs" in here("report", *where).stdout
     jobs = read(folder / "jobs.json")["jobs"]
-    assert "still queued" in segbench("report", *where, expect=2).stderr
+    assert "still queued" in here("report", *where, expect=2).stderr
     wait_for(lambda: list(folder.glob("checkpoints/unet_*/epoch_2.pt")))
     subprocess.run(["scancel", "--signal=USR2", jobs["unet_cpu_tuned_seed1"]], check=True)  # the time limit's warning
     wait_for(lambda: not queued(jobs))
@@ -160,7 +160,7 @@ def test_from_submission_to_report_through_a_requeue_and_a_failed_job(tmp_path):
     assert len(record["timing"]["resumed_at_epochs"]) == 1 and len(record["history"]) == 20
     page = (tmp_path / "report" / "report.html").read_text()
     assert "own_models-diverging_cpu_tuned_seed1 failed" in page and "Restarted after epoch" in page
-    said = segbench("status", "--profile", "queued", "--workdir", tmp_path, expect=1).stdout
+    said = here("status", "--profile", "queued", "--workdir", tmp_path, expect=1).stdout
     assert (said.count("done"), said.count("FAILED")) == (3, 1)
 
     # Only a job can see the node's driver, so --redo is how a cluster's history is made.
@@ -168,19 +168,19 @@ def test_from_submission_to_report_through_a_requeue_and_a_failed_job(tmp_path):
     record["environment"]["host_cpu"] = "an earlier node"
     path.write_text(json.dumps(record))
     alone = [*where, "--set=compare_models=null", "--set=cluster.wait=true", "--set=machine=lab"]
-    assert "Submitted 2 jobs" in segbench("report", *alone).stdout
-    assert "Submitted 3 jobs" in segbench("report", *alone, "--redo").stdout
+    assert "Submitted 2 jobs" in here("report", *alone).stdout
+    assert "Submitted 3 jobs" in here("report", *alone, "--redo").stdout
     earlier = read(next(folder.glob("baseline/*/results_cpu_tuned_seed1.json")))
     assert earlier["history"] == record["history"] != read(folder / "results_cpu_tuned_seed1.json")["history"]
 
 
 @needs_slurm
-def test_cancel_and_a_refused_submission_leave_nothing_queued(tmp_path):
+def test_cancel_and_a_refused_submission_leave_nothing_queued(here, tmp_path):
     where, jobs_file = profile(tmp_path), tmp_path / "executed" / "queued" / "jobs.json"
-    assert "Slurm refused" in segbench("report", *where, "--set=cluster.devices.cpu.partition=absent", expect=2).stderr
+    assert "Slurm refused" in here("report", *where, "--set=cluster.devices.cpu.partition=absent", expect=2).stderr
     wait_for(lambda: not queued(read(jobs_file)["jobs"]), 90)
-    segbench("tune", *where, "--set=tune.workers=2", "--set=cluster.max_jobs=1", "--set=cluster.options.exclusive=true")
+    here("tune", *where, "--set=tune.workers=2", "--set=cluster.max_jobs=1", "--set=cluster.options.exclusive=true")
     assert list(read(jobs_file)["jobs"]) == ["prepare", "tune_worker0", "tune_worker1", "report"]
-    assert "Cancelled" in segbench("cancel", *where).stdout
+    assert "Cancelled" in here("cancel", *where).stdout
     wait_for(lambda: not queued(read(jobs_file)["jobs"]), 90)
     assert not (tmp_path / "report").exists()
