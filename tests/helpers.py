@@ -39,6 +39,13 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def holds(new, old):
+    """Whether all that `old` has is in `new`, which may have more keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+
 def photo(number, size=(40, 56)):
     """Noise whose first pixel holds its number."""
     pixels = np.random.default_rng(number).integers(0, 256, (*size, 3), np.uint8)

@@ -4,7 +4,7 @@ import importlib
 import re
 
 import numpy as np
-from helpers import FORMATS, ROOT, read
+from helpers import FORMATS, ROOT, holds, read
 
 from segbench_lib import analysis, data, params, records
 from segbench_lib.models import build_model
@@ -14,12 +14,6 @@ from segbench_lib.records._sweep import SweepRecord
 from segbench_lib.records._tuning import TuningRecord
 from segbench_lib.training._checkpoints import Checkpoints
 from segbench_lib.tuning._ledger import Ledger
-
-
-def holds(new, old):
-    if isinstance(old, dict):
-        return all(key in new and holds(new[key], value) for key, value in old.items())
-    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
 def test_records_open_whole():
