@@ -101,25 +101,27 @@ class Screen:
     def _round(self, number: int) -> bool:
         """Every other round runs backwards, so that a drift falls on all alike. False if no launch had time."""
         went_on = False
-        self._fit_measuring()
-        for entrant in self._entrants[:: -1 if number % 2 else 1]:
-            if not entrant.has_failed and self._has_time_for(entrant):
+        entrants = [entrant for entrant in self._entrants[:: -1 if number % 2 else 1] if not entrant.has_failed]
+        self._measuring_s = self._filling_s(entrants)
+        for entrant in entrants:
+            if self._has_time_for(entrant):
                 went_on |= self._launch(entrant)
         return went_on
 
-    def _fit_measuring(self) -> None:
-        """Launches last so long that whole rounds fill the time. Within a round, all measure alike."""
+    def _filling_s(self, entrants: list[_Entrant]) -> float:
+        """How long each launch of a round measures, so that whole rounds fill the time that is left."""
         spare_s = self._left_s() - self._reserve_s()
         least_s = max(_MEASURING_S[0], self._usual_s / 2)
-        going_on = [entrant for entrant in self._entrants if entrant.launches and not entrant.has_failed]
-        if fixed_s := [entrant.fixed_s for entrant in going_on if entrant.hoped_s(least_s) < spare_s]:
-            rounds = max(1, round(spare_s / (sum(fixed_s) + len(fixed_s) * self._usual_s)))
-            if rounds > 1 and spare_s / rounds < sum(fixed_s) + len(fixed_s) * least_s:
-                rounds -= 1
-            filling_s = (spare_s / rounds - sum(fixed_s)) / len(fixed_s)
-            self._measuring_s = min(2 * _MEASURING_S[1], max(least_s, filling_s))
-        else:
-            self._measuring_s = least_s if going_on else self._usual_s
+        fitting: list[_Entrant] = []
+        for entrant in entrants:
+            if entrant.launches and sum(one.hoped_s(least_s) for one in (*fitting, entrant)) < spare_s:
+                fitting.append(entrant)
+        if not fitting:
+            return least_s if any(entrant.launches for entrant in entrants) else self._usual_s
+        fixed_s = statistics.fmean(entrant.fixed_s for entrant in fitting)
+        each_s = spare_s / len(fitting)
+        rounds = max(1, min(round(each_s / (fixed_s + self._usual_s)), int(each_s / (fixed_s + least_s))))
+        return min(2 * _MEASURING_S[1], max(least_s, each_s / rounds - fixed_s))
 
     def _has_time_for(self, entrant: _Entrant) -> bool:
         if not entrant.launches:
