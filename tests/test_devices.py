@@ -1,6 +1,7 @@
 """The back ends: Gaudi on its stand-in, the loop on torch's real lazy device, and the CPU."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -23,20 +24,27 @@ FORWARD_MS = 1e6  # what the stand-in charges for a forward pass
 GAUDI = {"PYTHONPATH": os.pathsep.join([str(STAND_INS / "gaudi"), str(ROOT)])}
 
 
-def on_gaudi(device, workdir, *more):
-    command = [sys.executable, STAND_INS / "run_on_gaudi.py", device, workdir, *more]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | GAUDI)
+@pytest.fixture(scope="module")
+def on_gaudi(tmp_path_factory):
+    @functools.cache
+    def run(device):
+        workdirs = [tmp_path_factory.mktemp("gaudi") for _ in range(2 if "lazy" in device else 1)]
+        command = [sys.executable, STAND_INS / "run_on_gaudi.py", device, *workdirs]
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | GAUDI)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1]), workdirs
+
+    return run
 
 
 @pytest.mark.parametrize(("device", "call"), [("hpu-eager:3", "hpu_backend"), ("hpu-lazy:3", "hpu_graph")])
-def test_gaudi_timers_wait_for_the_device(tmp_path, device, call):
-    done = on_gaudi(device, tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout.splitlines()[-1]) == {
+def test_gaudi_timers_wait_for_the_device(on_gaudi, device, call):
+    seen, (workdir, *_) = on_gaudi(device)
+    assert seen == {
         "batch_sizes": {"reference": [1, 2, 4], "tuned": [4]},
         "calls": ["FusedAdamW, eps 1e-08", "autocast", call, "pinned"],
     }
-    paths = sorted(tmp_path.rglob("results_*.json"))
+    paths = sorted(workdir.rglob("results_*.json"))
     for result, steps, samples, precision in zip(
         map(records.read_result, paths), (11, 10), (42, 40), ("fp32", "bf16"), strict=True
     ):
@@ -56,15 +64,15 @@ def test_gaudi_timers_wait_for_the_device(tmp_path, device, call):
         assert (result.recipe.precision, result.environment.switches["mode"]) == (precision, device[4:-2])
         assert (memory.peak_allocated_bytes, memory.headroom_bytes, memory.kind) == (3 * 2**30, 91 * 2**30, "pool")
         assert result.energy.train_j == pytest.approx(500 * (steps + 3) * FORWARD_MS / 1e3) and result.parity.passed
-    assert all(torch.load(path, weights_only=True)["model"] for path in tmp_path.rglob("best.pt"))
-    assert not any("contradicted by wall time" in flags for flags in analysis.load("smoke", tmp_path).results["flags"])
+    assert all(torch.load(path, weights_only=True)["model"] for path in workdir.rglob("best.pt"))
+    assert not any("contradicted by wall time" in flags for flags in analysis.load("smoke", workdir).results["flags"])
 
 
-def test_the_report_catches_a_timer_that_does_not_wait(tmp_path):
-    assert on_gaudi("hpu-lazy", tmp_path, "no-wait").returncode == 0
-    flagged = analysis.load("smoke", tmp_path).results["flags"]
+def test_the_report_catches_a_timer_that_does_not_wait(on_gaudi):
+    _, (_, workdir) = on_gaudi("hpu-lazy:3")
+    flagged = analysis.load("smoke", workdir).results["flags"]
     assert ["contradicted by wall time" in flags for flags in flagged] == [True, True]
-    for result in map(records.read_result, tmp_path.rglob("results_*.json")):
+    for result in map(records.read_result, workdir.rglob("results_*.json")):
         assert "name one by its module id" in result.notes[0] and result.energy is None
 
 

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import sys
 
@@ -6,15 +8,24 @@ import torch
 from helpers import STAND_INS, read, segbench
 
 from segbench_lib import params
+from segbench_lib.cli import main
+from segbench_lib.devices import find
 from segbench_lib.pipeline import _doctor
 from segbench_lib.training import _acceptance
 from segbench_lib.training._engine import Engine
 
 
-def test_the_short_doctor_says_what_was_found_and_why_not(tmp_path):
-    setting = "--set=environments.hpu.variables.PT_HPU_AUTOLOAD=0"
-    lines = segbench("doctor", "--devices", "cpu,hpu-lazy:9", setting, "--workdir", tmp_path, expect=1).stdout
-    assert lines.count("passed") == 3 and "hpu-lazy:9: not available" in lines
+def test_the_short_doctor_says_what_was_found_and_why_not(cpu, tmp_path, monkeypatch, capsys):
+    def events(_, scope, __):
+        with contextlib.redirect_stdout(io.StringIO()) as told:
+            _acceptance.run_checks(cpu, tmp_path, scope, "off", [])
+        return map(json.loads, filter(None, told.getvalue().splitlines()))
+
+    monkeypatch.setattr(_doctor, "look_for", lambda _, names: {name: vars(find(name)) for name in names})
+    monkeypatch.setattr(_doctor._Examination, "_events", events)
+    assert main(["doctor", "--devices", "cpu,cuda:9", "--workdir", str(tmp_path)]) == 1
+    lines = capsys.readouterr().out
+    assert lines.count("passed") == 3 and "cuda:9: not available" in lines and not (tmp_path / "report").exists()
 
 
 def test_the_full_doctor_runs_what_applies_on_a_cpu(tmp_path):

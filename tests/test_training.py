@@ -22,6 +22,14 @@ from segbench_lib.training._parity import ParityCheck
 from segbench_lib.training._scores import Tally, all_class_means, scores
 from segbench_lib.training._team import Team
 
+FEW_STEPS = {"batch_size": 16, "probe_steps": 3}  # at this size a step costs about the same whatever its batch
+
+
+@pytest.fixture(autouse=True)
+def small_matrices(monkeypatch):
+    monkeypatch.setattr(_probes, "_FIRST_SIDE", 64)
+    monkeypatch.setattr(_probes, "_LARGEST_SIDE", 64)
+
 
 def start(cpu, dataset, workdir, recipe="reference", **overrides):
     return training.Run(
@@ -129,6 +137,7 @@ def test_the_record_adds_up_and_tests_the_best_checkpoint(cpu, generated, tmp_pa
     ],
 )
 def test_a_resumed_run_is_bit_identical(cpu, generated, tmp_path, monkeypatch, recipe, overrides):
+    overrides = overrides | FEW_STEPS
     whole = start(cpu, generated, tmp_path / "whole", recipe, **overrides)
     expected = finish(whole)
     interrupt(start(cpu, generated, tmp_path, recipe, **overrides), 1, monkeypatch)
@@ -149,8 +158,8 @@ def test_restarts_are_not_counted_as_warm_up_nor_pauses_as_anything(cpu, generat
 
     warm_ups_s = iter([1000, 2000, 4000])
     monkeypatch.setattr(Loop, "warm_up", lambda _: wait(next(warm_ups_s)))
-    interrupt(start(cpu, generated, tmp_path), 1, monkeypatch)
-    run = start(cpu, generated, tmp_path)
+    interrupt(start(cpu, generated, tmp_path, **FEW_STEPS), 1, monkeypatch)
+    run = start(cpu, generated, tmp_path, **FEW_STEPS)
     interrupt(run, 2, monkeypatch)
     wait(1e6)
     timing = finish(run).timing
@@ -159,7 +168,7 @@ def test_restarts_are_not_counted_as_warm_up_nor_pauses_as_anything(cpu, generat
 
 
 def test_a_failed_probe_costs_only_its_own_figures(cpu, generated, tmp_path, monkeypatch):
-    run = start(cpu, generated, tmp_path, epochs=1)
+    run = start(cpu, generated, tmp_path, epochs=1, **FEW_STEPS)
     run.fit()
     expected = run.test()
     monkeypatch.setattr(_probes, "time_steps", lambda *_: torch.empty(2**46, dtype=torch.uint8))
@@ -214,25 +223,25 @@ def test_other_settings_are_kept_side_by_side_and_each_segments_as_it_tested(cpu
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(cpu, generated, tmp_path, monkeypatch):
-    interrupt(start(cpu, generated, tmp_path), 2, monkeypatch)
+    interrupt(start(cpu, generated, tmp_path, **FEW_STEPS), 2, monkeypatch)
     path = next(tmp_path.rglob("epoch_2.pt"))
     content = bytearray(path.read_bytes())
     content[len(content) // 2 : len(content) // 2 + 300] = b"\xff" * 300
     path.write_bytes(content)
-    found = finish(start(cpu, generated, tmp_path))
+    found = finish(start(cpu, generated, tmp_path, **FEW_STEPS))
     assert found.timing.resumed_at_epochs == [1] and "epoch_2.pt" in found.notes[0]
 
 
 def test_a_full_disk_is_named_and_loses_no_checkpoint(cpu, generated, tmp_path, monkeypatch):
-    interrupt(start(cpu, generated, tmp_path), 1, monkeypatch)
+    interrupt(start(cpu, generated, tmp_path, **FEW_STEPS), 1, monkeypatch)
 
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="disk is full"):
         patch.setattr("os.fsync", full)
-        start(cpu, generated, tmp_path).fit()
-    assert finish(start(cpu, generated, tmp_path)).timing.resumed_at_epochs == [1]
+        start(cpu, generated, tmp_path, **FEW_STEPS).fit()
+    assert finish(start(cpu, generated, tmp_path, **FEW_STEPS)).timing.resumed_at_epochs == [1]
 
 
 @pytest.mark.parametrize(
@@ -243,13 +252,13 @@ def test_failures_name_their_cause_and_remedy(cpu, generated, tmp_path, model, m
     with pytest.raises(RunError, match=message):
         start(cpu, generated, tmp_path, model=f"own_models:{model}", batch_size=8).fit()
     with pytest.raises(InputError, match=r"run.fit\(\) first"):
-        start(cpu, generated, tmp_path).test()
+        start(cpu, generated, tmp_path, **FEW_STEPS).test()
 
 
 def test_a_device_that_miscounts_is_caught(cpu, generated, tmp_path, monkeypatch):
     monkeypatch.setattr(cpu, "confusion", lambda *given: Device.confusion(cpu, *given).bfloat16().long())
     with pytest.raises(RunError, match="miscounted"):
-        finish(start(cpu, generated, tmp_path, epochs=1))
+        finish(start(cpu, generated, tmp_path, epochs=1, **FEW_STEPS))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ LEAST_QUERIES = {50: 10, 90: 64, 99: 662}
 MOST_QUERIES = 1000
 WARM_UP_QUERIES = 10
 _FILLING_PRODUCT_S = 0.003  # a shorter product may not fill the device
+_FIRST_SIDE = 1024
 _LARGEST_SIDE = 8192
 
 
@@ -92,7 +93,7 @@ def matrix_tflops(device: Device, clock: Clock, recipe: Recipe) -> float:
 
         return min(clock.time(multiply) for _ in range(8))
 
-    before, side = torch.get_float32_matmul_precision(), 1024
+    before, side = torch.get_float32_matmul_precision(), _FIRST_SIDE
     torch.set_float32_matmul_precision("high" if recipe.precision == "tf32" else "highest")
     try:
         while (seconds := best_s(side)) < _FILLING_PRODUCT_S and side < _LARGEST_SIDE:

@@ -24,7 +24,7 @@ dataset, seen = data.prepare(settings), {"epochs": [], "recipes": {}}
 # Every operation passes through Python here, so the network is shallow and nothing is repeated.
 _unet.LEVELS = 2
 _probes.LEAST_QUERIES[50] = _loop.WARM_UP_STEPS = _sweep._WARM_STEPS = _screen._CROPS_PER_FRAME = 1
-_probes._LARGEST_SIDE = 0
+_probes._FIRST_SIDE = _probes._LARGEST_SIDE = 8
 _feeds._GENERATED_FRAMES, _parity.SIDE = 7, 32
 train = Loop.train
 
@@ -84,7 +84,6 @@ def plant(fault):
 
 
 Loop.train = watched
-randn, torch.randn = torch.randn, lambda *_: torch.ones(8, 8)  # the matrix probe's
 exercise("reference", device.reference())
 recipes = device.candidates(False)
 for recipe in (*recipes[:-1], recipes[-1].but(precision="fp16", feed="loader")):
@@ -94,7 +93,7 @@ exercise("tuned", recipes[1].but(label="rewritten, channels first", channels_las
 del device.confusion
 options = {"augment": ["flip", "zoom", "colour"], "loss": "cross_entropy+dice", "class_weights": "balanced"}
 training.Run(device, dataset, settings.changed(**options, accumulate=2, normalise="imagenet"), "tuned", seed=1).fit()
-Loop.train, torch.randn = train, randn
+Loop.train = train
 
 seen["planted"] = [
     plant(lambda engine, images: engine.step(images, torch.zeros(1, 4, 4).byte())),
