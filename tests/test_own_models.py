@@ -77,6 +77,14 @@ def test_a_network_that_cannot_be_trained_is_refused_with_the_cause(build, messa
         examine(MODEL, build(), 4, 32, 32)
 
 
+def test_a_screening_takes_class_weights_that_are_meant_for_other_data(cpu, tmp_path):
+    given = {"model": MODEL, "class_weights": "1,2,3", "workers": 0, "probe_steps": 3}
+    launch = training.Screening(cpu, params.load("smoke", given, tmp_path), "reference", seconds=0.01)
+    launch.time_epochs(1)
+    launch.time_steps()
+    assert launch.save().params["class_weights"] == "1.0,2.0,3.0"
+
+
 def test_tied_weights_count_once():
     shared = nn.Conv2d(3, 3, 1)
     info = examine(MODEL, nn.Sequential(shared, shared), 3, 32, 32).info

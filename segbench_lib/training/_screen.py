@@ -33,6 +33,7 @@ from segbench_lib.training._console import Console, shown_path
 from segbench_lib.training._feeds import generated_frames
 from segbench_lib.training._launch import EPOCHS, ShortLaunch
 from segbench_lib.training._probes import repeat_for
+from segbench_lib.training._provenance import recorded_settings
 from segbench_lib.training._rig import Rig
 
 # Of a launch's seconds. The step probe and the rest take a few steps each, whatever those cost.
@@ -71,6 +72,8 @@ class Screening(ShortLaunch):
         # On a card, each candidate takes minutes to compile. A CPU would compile only for a run of many epochs.
         skips_search = device.kind != "cpu" and params.autotune == "auto"
         brief = self._params.changed(epochs=1, trace=False, autotune="off" if skips_search else params.autotune)
+        if params.class_weights:  # the user's are for other classes than the generated ones. Any cost the same
+            brief = brief.changed(class_weights="balanced")
         crops = min(1000, _CROPS_PER_FRAME * params.batch_size)
         with device.memory_guard():
             super().__init__(
@@ -123,7 +126,7 @@ class Screening(ShortLaunch):
         with self._working(), uninterrupted():
             fields = self._measured(self._timed)
             # The profile's own, so that screenings of any length are repeats of each other and of its runs.
-            fields["params"] |= self._params.model_dump(include=_SHORTENED)
+            fields["params"] |= self._params.model_dump(include=_SHORTENED) | recorded_settings(self._params)
             launch = Launch(**fields, purpose="screening", cameras=self._cameras, planning=self._planning)
             path = self._params.results_folder / f"{self.name}.json"
             if not self._saved:
