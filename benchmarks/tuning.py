@@ -7,11 +7,12 @@ epochs the choice truly needs than the optimum, as the mean over the searches wi
 
 import argparse
 import contextlib
-import io
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import optuna
 import pandas as pd
@@ -20,12 +21,21 @@ from surfaces import FAMILIES, Surface, Table
 
 from segbench_lib import params, tuning
 from segbench_lib.records._tuning import Setting, Strategy, TrialFailed
+from segbench_lib.tuning import _search
+from segbench_lib.tuning._ledger import Ledger
 
 Problem = Surface | Table
 SHARES = {"fifth": 0.2, "tenth": 0.1}
 SAMPLERS = {"tpe": optuna.samplers.TPESampler, "gp": optuna.samplers.GPSampler}
 MOST_TRIALS = 100  # more than random search can pay for; the Bayesian search may end here, with time to spare
-FIRST_FRESH = 2000  # lower numbers served to develop the method
+FIRST_FRESH = 3000  # lower numbers served to develop the method
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    """A folder for one study. Its trials stay in memory, since their files would take as long as the search."""
+    with tempfile.TemporaryDirectory() as workdir, patch.object(_search, "Ledger", lambda *_: Ledger(None)):
+        yield Path(workdir)
 
 
 def new_search(problem: Problem, number: int, workdir: Path, **tune: Any) -> tuning.Search:
@@ -35,8 +45,8 @@ def new_search(problem: Problem, number: int, workdir: Path, **tune: Any) -> tun
 
 
 def search(problem: Problem, number: int, strategy: str, **tune: Any) -> Strategy:
-    with tempfile.TemporaryDirectory() as workdir, contextlib.redirect_stdout(io.StringIO()):
-        found = new_search(problem, number, Path(workdir), strategies=[strategy], **tune).run(strategy)
+    with scratch() as workdir:
+        found = new_search(problem, number, workdir, strategies=[strategy], **tune).run(strategy)
     assert found
     return found
 
@@ -100,6 +110,7 @@ def compare(family: str, number: int, rivals: list[str]) -> list[dict[str, Any]]
             "number": number,
             "strategy": f"{name}, {budget}",
             "excess": 100 * (problem.true_cost(strategy.best or problem.default) / problem.best_cost - 1),
+            "kept_default": float(strategy.best in (None, problem.default)),
             "time_over_grid": strategy.device_hours / grid.device_hours,
             "confirming": sum(trial.device_s for trial in strategy.trials if trial.purpose == "confirm")
             / (3600 * strategy.device_hours or 1),
@@ -118,7 +129,8 @@ def show(searches: pd.DataFrame) -> None:
     excess["tenth less grid"] = excess["bayesian, tenth"] - excess["grid, all"]
     excess["fifth less half of random"] = excess["bayesian, fifth"] - excess["random, fifth"] / 2
     print(excess.groupby("family").agg(with_interval).T.to_string(), end="\n\n")
-    print(searches.groupby("strategy")[["time_over_grid", "confirming"]].agg(["mean", "max"]).round(3).to_string())
+    shares = searches.groupby("strategy")[["time_over_grid", "confirming", "kept_default"]].agg(["mean", "max"])
+    print(shares.round(3).to_string(), end="\n\n", flush=True)
 
 
 def main() -> None:
@@ -131,12 +143,13 @@ def main() -> None:
     parser.add_argument("--csv", type=Path, help="keep every search's figures here")
     arguments = parser.parse_args()
     numbers = range(arguments.first, arguments.first + arguments.searches)
-    searches = pd.DataFrame(
-        row for family in arguments.families for number in numbers for row in compare(family, number, arguments.rivals)
-    )
-    if arguments.csv:
-        searches.to_csv(arguments.csv, index=False)
-    show(searches)
+    rows = []
+    for family in arguments.families:
+        found = [row for number in numbers for row in compare(family, number, arguments.rivals)]
+        show(pd.DataFrame(found))
+        rows += found
+        if arguments.csv:
+            pd.DataFrame(rows).to_csv(arguments.csv, index=False)
 
 
 if __name__ == "__main__":

@@ -73,11 +73,11 @@ def test_costs_by_hand():
 
     bench = Bench(train, Ledger(None), Tune(), max_epochs=4, target=0.5)
     plans = [Plan({"pace": pace}) for pace in (0.2, 0.1, 0.11)]
-    plans.append(Plan({"pace": 0.1}, is_hopeless=lambda so_far: so_far.epochs == 2))
+    plans.append(Plan({"pace": 0.1}, hopeless_cost=lambda so_far: 7 if so_far.epochs == 2 else None))
     hit, far, near, pruned = bench.run("a", 4, lambda number, _: plans[number])
     assert (hit.state, hit.cost, hit.device_s) == ("reached", pytest.approx(2.5), 6)
     assert far.state == near.state == "missed" and 4 < near.cost < far.cost
-    assert (pruned.state, pruned.epochs, pruned.device_s) == ("pruned", 2, 5)
+    assert (pruned.state, pruned.epochs, pruned.device_s, pruned.cost) == ("pruned", 2, 5, 7)
     assert pruned.curve == [(1, 0.1), (2, 0.2)] and far.measured("epochs") == 4
 
 
@@ -148,7 +148,7 @@ def test_a_trial_under_way_elsewhere_counts_against_the_budget(tmp_path):
     write_json(tmp_path / "running" / "a-7.json", {"lost_s": 0, "spent_s": 60})
     bench = Bench(train, Ledger(tmp_path), Tune(), max_epochs=100, target=0.5)
     (found,) = bench.run("a", 1, lambda *_: Plan({}), budget_s=120)
-    assert found.device_s == 40 and found.detail == "the budget ran out"
+    assert found.device_s == 40 and found.detail == "the budget ran out" and found.cost is None
 
 
 def outcome(record):
@@ -237,11 +237,13 @@ def test_a_study_of_format_1_is_kept_if_finished_and_taken_up_if_not(generated, 
     assert found.finish().format == 2
 
 
-def test_a_winning_batch_that_the_cards_cannot_share(generated, tmp_path, capsys):
-    space = {"tune.space.batch_size": [4], "tune.strategies": "grid"}
+@pytest.mark.parametrize(("accumulate", "cards"), [(1, [1, 2]), (4, [1])])
+def test_a_winning_batch_that_the_cards_cannot_share(generated, tmp_path, capsys, accumulate, cards):
+    space = {"tune.space.batch_size": [4], "tune.strategies": "grid", "accumulate": accumulate, "batch_size": 32}
+    space["learning_rate"] = 1e-3
     assert search(generated.info, tmp_path, cards=[1, 2, 8], **space).winner == "grid"
     winner = params.load(tmp_path / "executed/quick/tuned.yaml")
-    assert (winner.batch_size, winner.cards) == (4, [1, 2]) and "shared by 8 cards" in capsys.readouterr().out
+    assert (winner.batch_size, winner.cards) == (4, cards) and "8 cards, so" in capsys.readouterr().out
 
 
 def test_a_space_that_cannot_be_trained_is_refused_before_any_trial(generated, tmp_path):

@@ -15,9 +15,8 @@ from segbench_lib.params._tune import Tune
 from segbench_lib.records._tuning import Evaluation, Range, Trial
 from segbench_lib.tuning import _proposals, _space
 from segbench_lib.tuning._evaluator import Evaluator
-from segbench_lib.tuning._forecast import Forecast
 from segbench_lib.tuning._ledger import Ledger
-from segbench_lib.tuning._model import Model
+from segbench_lib.tuning._model import Forecast, Model
 from segbench_lib.tuning._process import Process
 from segbench_lib.tuning._trials import Bench
 
@@ -82,9 +81,9 @@ def test_a_stopped_trial_is_forecast_from_the_shape_of_finished_curves():
     hits = [trial([(cost / 4, 0.5), (cost, 1)]) for cost in range(4, 20)]
     log_cost, error = Forecast(hits, target=1).log_cost(trial([(3, 0.5)]))
     assert math.exp(log_cost) == pytest.approx(12, rel=0.05) and 0 < error < 0.5
-    is_hopeless = _proposals.stopping_rule(Model(SQUARE, hits, target=1))
-    assert is_hopeless(trial([(4, 0.1), (8, 0.5)])) and not is_hopeless(trial([(1, 0.1), (3, 0.5)]))
-    assert not is_hopeless(trial([(8, 0.0)]))
+    hopeless_cost = _proposals.stopping_rule(Model(SQUARE, hits, target=1))
+    assert hopeless_cost(trial([(4, 0.1), (8, 0.5)])) and not hopeless_cost(trial([(1, 0.1), (3, 0.5)]))
+    assert not hopeless_cost(trial([(8, 0.0)]))
 
 
 def test_the_model_sees_through_a_lucky_trial():
@@ -93,7 +92,7 @@ def test_the_model_sees_through_a_lucky_trial():
     costs = 10 * np.exp(3 * ((places - 0.3) ** 2).sum(1) + generator.normal(0, 0.2, 40))
     trials = [trial([(cost, 1)], place) for cost, place in zip(costs, places, strict=True)]
     model = Model(SQUARE, [*trials, trial([(0.9 * costs.min(), 1)], (0.7, 0.5))], target=1, refit=True)
-    assert np.abs(model.places[model.expected.argmin()] - 0.3).max() < 0.2 and model.has_skill()
+    assert np.abs(model.places[model.expected.argmin()] - 0.3).max() < 0.2 and model.skill() > 1
     refined, _ = _proposals.outlook(SQUARE, model, seed=0)
     assert all(span.low < 0.3 < span.high < 0.8 for span in refined.values())
 
@@ -117,6 +116,14 @@ def test_the_search_comes_near_the_optimum_and_stops_hopeless_trials():
     assert statistics.fmean(excess) < 0.1
     states = Counter((one.purpose, one.state) for strategy in found for one in strategy.trials)
     assert states["search", "pruned"] > 50 and states["confirm", "reached"] < 0.1 * states.total()
+
+
+def test_a_trial_that_was_stopped_early_does_not_look_cheap():
+    """Importances and the report's plots rank trials by their costs."""
+    table = Table(0)
+    trials = searched(table, trials=20).trials
+    stopped = [one.cost for one in trials if one.state == "pruned" and one.settings["batch_size"] >= 16]
+    assert stopped and min(stopped) > 2 * table.best_cost
 
 
 def test_a_flat_surface_fools_the_published_rule_alone():

@@ -94,6 +94,21 @@ def test_a_lead_within_the_noise_is_not_claimed(tmp_path):
     assert "too close to call" in said and "could be luck" in said and "fewer" not in said
 
 
+def test_a_winner_of_an_earlier_rule_is_named_as_such(tmp_path):
+    assert "earlier rule" not in section(tmp_path, study())[2]
+    assert "the winner would be bayesian search (learning rate 0.01" in section(tmp_path, study(winner="default"))[2]
+
+
+def test_the_dashboard_keeps_to_a_choice_whose_own_trial_missed(tmp_path):
+    record = study()
+    record.strategies["bayesian"].best = DEFAULT
+    write_json(tmp_path / "tuning.json", record.model_dump(mode="json"))
+    studies = Studies([tmp_path])
+    studies.refresh()
+    bayesian = studies.storage.get_study_id_from_name(f"bayesian ({tmp_path.name})")
+    assert studies.storage.get_best_trial(bayesian).params == DEFAULT
+
+
 def test_a_search_under_way_is_followed_until_its_record_replaces_it(tmp_path):
     import optuna
 

@@ -14,7 +14,17 @@ from matplotlib.colors import LogNorm
 from segbench_lib.analysis import _canvas, _read
 from segbench_lib.analysis._markup import Html, render
 from segbench_lib.params import HardwareTable, Price
-from segbench_lib.records import Strategy, Trial, TuningRecord, gain, gain_over_default, is_shown, misses, typical_cost
+from segbench_lib.records import (
+    Strategy,
+    Trial,
+    TuningRecord,
+    gain,
+    gain_over_default,
+    is_shown,
+    misses,
+    pick_winner,
+    typical_cost,
+)
 
 if TYPE_CHECKING:
     from segbench_lib.analysis._evidence import Evidence
@@ -33,7 +43,7 @@ def one_study(found: TuningRecord | Strategy | None) -> Html:
 
 
 def _render(own: Sequence[Html], hardware: HardwareTable | None, **values: Any) -> Html:
-    tools = {"compare": compare, "bill": partial(bill, hardware=hardware), "at_an_end": at_an_end}
+    tools = {"compare": compare, "bill": partial(bill, hardware=hardware), "at_an_end": at_an_end, "pick": pick_winner}
     plots = {"diagram": _canvas.diagram, "progress": _progress, "slices": _slices, "pair": _pair}
     return render("tuning.html", own, **tools, **plots, **values)
 
@@ -118,7 +128,8 @@ def _judged(trials: Sequence[Trial], objective: str) -> dict[str, Any]:
 
 def _progress(study: TuningRecord) -> list[Any]:
     axis = _canvas.panel(xlabel="Device-hours spent", ylabel=f"{study.objective.capitalize()} to target")
-    looks, judged = {name: _canvas.look(at) for at, name in enumerate(study.strategies)}, compare(study)
+    looks = {name: _canvas.look(at) for at, name in enumerate(study.strategies)}
+    judged = compare(study)
     for name, strategy in study.strategies.items():
         spent = np.cumsum([trial.device_s for trial in strategy.trials]) / 3600
         costs = np.where([trial.purpose == "search" for trial in strategy.trials], _costs(strategy.trials), np.inf)
@@ -143,7 +154,8 @@ def _scale(axis: Axes, which: str, name: str, study: TuningRecord) -> None:
 
 
 def _slices(study: TuningRecord) -> list[Axes]:
-    trials, panels = _searched(study), []
+    trials = _searched(study)
+    panels = []
     for name in (found.setting for found in study.importances):
         panels.append(axis := _canvas.panel(2.0, ylabel=f"{study.objective.capitalize()} to target"))
         for reached, rows in trials.groupby(trials.state == "reached"):
@@ -154,7 +166,9 @@ def _slices(study: TuningRecord) -> list[Axes]:
 
 
 def _pair(study: TuningRecord) -> Axes:
-    trials, (one, other), axis = _searched(study), study.interactions[0].settings, _canvas.panel()
+    trials = _searched(study)
+    one, other = study.interactions[0].settings
+    axis = _canvas.panel()
     dots = axis.scatter(trials[one], trials[other], c=trials.cost, cmap="viridis_r", norm=LogNorm())
     _scale(axis, "x", one, study)
     _scale(axis, "y", other, study)

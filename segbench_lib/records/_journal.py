@@ -4,6 +4,7 @@ Optuna's best trial is the cheapest feasible one. So what was not chosen is mark
 the report's choice and not the luckiest seed.
 """
 
+import math
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -36,8 +37,8 @@ class ChoiceFirstStorage(InMemoryStorage):
     """The dashboard asks the storage for the best trial, and Optuna's storages ignore feasibility."""
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
-        complete = self.get_all_trials(study_id, states=[TrialState.COMPLETE])
-        return min(complete, key=lambda trial: (trial.constraints["not chosen"], trial.value))
+        trials = self.get_all_trials(study_id)  # the default may be kept though its own trial missed
+        return min(trials, key=lambda trial: (trial.constraints["not chosen"], trial.value or math.inf))
 
 
 def write_journal(path: Path, record: TuningRecord) -> None:

@@ -24,7 +24,8 @@ class Evaluation(NamedTuple):
 class TrialFailed(Exception):
     def __init__(self, detail: str, device_s: float):
         super().__init__(detail)
-        self.detail, self.device_s = detail, device_s
+        self.detail = detail
+        self.device_s = device_s
 
 
 def derived_target(best_mious: Iterable[float]) -> float:
@@ -37,7 +38,11 @@ TARGET_RULE = "99% of the lower quartile of the best validation mIoU"
 
 
 class Trial(Stored):
-    """One training. `cost` is epochs or seconds to the target; for one that fell short, it carries a penalty."""
+    """One training. `cost` is epochs or seconds to the target.
+
+    That of a miss carries a penalty, and that of a hopeless trial is a forecast. One that failed, or that the budget
+    cut off, has none.
+    """
 
     settings: dict[str, Setting]
     seed: int

@@ -24,8 +24,11 @@ class Objective:
     """Call it with settings and a seed. It trains for as long as its evaluations are consumed."""
 
     def __init__(self, device: Device, dataset: Dataset, params: Params):
-        self._device, self._dataset, self._params = device, dataset, params
-        self.device, self.data = device.name, dataset.info
+        self._device = device
+        self._dataset = dataset
+        self._params = params
+        self.device = device.name
+        self.data = dataset.info
         classes = len(self.data.classes)
         refresh_code(params.model, params.loss)
         check_loss(params, classes)
@@ -37,7 +40,8 @@ class Objective:
         self.environment = environment(device, code, {}, params.machine, model_libraries(params, network))
 
     def __call__(self, settings: Mapping[str, Setting], seed: int) -> Iterator[Evaluation]:
-        clock, params = Clock(self._device), self._params.changed(**settings, cards=[1])
+        clock = Clock(self._device)
+        params = self._params.changed(**settings, cards=[1])
         out_of_memory = False
         with explained(self._device, params.batch_size):
             try:

@@ -13,15 +13,23 @@ from segbench_lib.tuning._space import Settings, Space
 from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
 
 LEAST_LEAD = -math.log(1 - LEAST_GAIN)
-SURE = 1.8  # standard errors by which a gain over the default must pass 1%
-SURE_WITHOUT_SKILL = 3.5  # a model that cannot predict its own trials may see a gain in mere noise
-# Where all trials cost much the same, stopping the slow ones hides seed noise, and errors come out too small.
-NEARLY_FLAT = math.log(3.3)
-SURE_IF_NEARLY_FLAT = 4.5
+SURE = 1.7  # the fewest standard errors by which a gain over the default must pass 1%
+# More are asked where the surface may be mere noise: the less skill the model has, and the less its costs spread.
+# Set on simulated flat surfaces, so that under 5% of searches claim a gain there.
+SURE_OF_NOTHING = 5.9
+PER_SKILL = 1.5
+PER_SPREAD = 2.0
+LEAST_NOISE = 0.2  # stopping slow trials hides seed noise, so a lower estimate is not believed
 POWER = 0.84  # standard errors more, to show it four times in five
-RANDOM_TRIALS = 3  # before the model has anything to go on
+RANDOM_TRIALS = 2  # before the model has anything to go on
 RERUN_LIMIT = 2.5  # times the cost of the best settings
 MOST_RESERVED = 0.25  # of the budget, kept for confirmation while the gain is in doubt
+
+
+def _errors_asked(model: Model) -> float:
+    """By how many standard errors a lead over the default must pass 1%."""
+    asked = SURE_OF_NOTHING - PER_SKILL * model.skill() - PER_SPREAD * float(np.ptp(model.expected))
+    return max(SURE, asked) * max(1, LEAST_NOISE / model.noise)
 
 
 class Evaluator:
@@ -92,11 +100,16 @@ class Evaluator:
         challenger = self._challenger(model, history)
         if self._tune.rule == "plain" or challenger is None:
             return False
-        reruns = 1 if self._is_sure(model, challenger) else 2 * self._tune.confirm_seeds
         typical_s = statistics.median_low(budgeted_s([trial]) for trial in history if trial.state == "reached")
-        reserved_s = min((reruns + 1) * typical_s, MOST_RESERVED * self._budget_s)
-        reserved_trials = min(reruns, int(MOST_RESERVED * self._tune.trials))
-        return started + reserved_trials >= self._tune.trials or budgeted_s(history) + reserved_s >= self._budget_s
+
+        def has_room_beside(reruns: int) -> bool:
+            reserved_s = min((reruns + 1) * typical_s, MOST_RESERVED * self._budget_s)
+            reserved_trials = min(reruns, int(MOST_RESERVED * self._tune.trials))
+            return started + reserved_trials < self._tune.trials and budgeted_s(history) + reserved_s < self._budget_s
+
+        if has_room_beside(2 * self._tune.confirm_seeds):
+            return False
+        return not (has_room_beside(1) and self._is_sure(model, challenger))
 
     def _reason_to_stop(self, result: Round, trials: int, likely_gain: float) -> str:
         if trials < self._tune.round_trials or len(self._trials) >= self._tune.trials:
@@ -112,24 +125,25 @@ class Evaluator:
 
         def choose(slot: int, done: list[Trial]) -> Plan | None:
             history = [*self._trials, *done]
-            model = Model(self._space, history, self._bench.target, self._fitted, refit=True)
+            model = self._model(done, refit=True)
             if (challenger := self._challenger(model, history)) is None:
                 return None
             limit = RERUN_LIMIT * math.exp(model.expected.min())
 
-            def is_hopeless(trial: Trial) -> bool:  # by what is seen, since a forecast confirms nothing
-                return trial.curve[-1][0] >= limit
+            def hopeless_cost(trial: Trial) -> float | None:
+                """Judged by what is seen, since a forecast confirms nothing."""
+                return math.exp(model.forecast.log_cost(trial)[0]) if trial.curve[-1][0] >= limit else None
 
             if slot == 0:  # the model's own favourite gets a trial, since nothing is chosen that was never trained
                 favourite = _proposals.candidates(self._space, self._space, model, self._bench.seed("favourite"))[0]
                 if model.lead(self._place(challenger), list(favourite))[0] > 0:
-                    return Plan(_space.settings_at(self._space, favourite), "search", is_hopeless)
+                    return Plan(_space.settings_at(self._space, favourite), "search", hopeless_cost)
             lead, error = model.lead(self._place(self._default), self._place(challenger))
             if self._is_sure(model, challenger) or lead - LEAST_LEAD < error / 2:
                 return None
             pair = [self._default, challenger]
             _, covariance = model.posterior(np.array([self._place(settings) for settings in pair]))
-            return Plan(pair[np.argmax(np.diag(covariance))], "confirm", is_hopeless)
+            return Plan(pair[np.argmax(np.diag(covariance))], "confirm", hopeless_cost)
 
         count = min(1 + 2 * self._tune.confirm_seeds, self._tune.trials - len(self._trials))
         found = self._bench.run("bayesian-confirm", count, choose, self._budget_s, self._trials, number)
@@ -156,7 +170,7 @@ class Evaluator:
             _, error = model.lead(self._place(self._default), self._place(result.challenger))
             result.gain = 1 - math.exp(-lead)
             if result.challenger != self._default:
-                result.detectable_gain = 1 - math.exp(-LEAST_LEAD - (SURE + POWER) * error)
+                result.detectable_gain = 1 - math.exp(-LEAST_LEAD - (_errors_asked(model) + POWER) * error)
             result.accepted = result.gain > LEAST_GAIN and self._is_sure(model, result.challenger)
             if result.accepted:
                 result.outcome = "Accepted: it gains over 1%, and surely beats the default."
@@ -174,17 +188,15 @@ class Evaluator:
 
     def _is_sure(self, model: Model, settings: Settings) -> bool:
         lead, error = model.lead(self._place(self._default), self._place(settings))
-        if np.ptp(model.expected) < NEARLY_FLAT:
-            return lead - LEAST_LEAD > SURE_IF_NEARLY_FLAT * error
-        return lead - LEAST_LEAD > (SURE if model.has_skill() else SURE_WITHOUT_SKILL) * error
+        return lead - LEAST_LEAD > _errors_asked(model) * error
 
     def _place(self, settings: Settings) -> list[float]:
         return _space.place_of(self._space, settings)
 
-    def _model(self, also: Sequence[Trial] = ()) -> Model:
-        return Model(self._space, [*self._trials, *also], self._bench.target, self._fitted)
+    def _model(self, also: Sequence[Trial] = (), refit: bool = False) -> Model:
+        return Model(self._space, [*self._trials, *also], self._bench.target, self._fitted, refit)
 
     def _refit(self) -> Model:
         """Noise and smoothness are fitted anew once a round."""
-        self._fitted = Model(self._space, self._trials, self._bench.target, self._fitted, refit=True)
+        self._fitted = self._model(refit=True)
         return self._fitted

@@ -7,7 +7,7 @@ and the confirmation all rest.
 import itertools
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cho_factor, cho_solve, solve_triangular
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
@@ -36,7 +36,7 @@ class Process:
         self._owners = np.repeat(range(len(priors)), columns)
         self._places = places
         self._terms = self._terms_at(places)
-        self.sizes = self._medians if sizes is None else sizes
+        self._resize(self._medians if sizes is None else sizes)
 
     @property
     def noise(self) -> float:
@@ -45,7 +45,7 @@ class Process:
     def observe(self, values: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """Take in a value for each place, and return what is then expected there."""
         variances = self.noise**2 + errors**2
-        self._factor = cho_factor(self._kernel(self._places, self._terms) + np.diag(variances), check_finite=False)
+        self._factor = cho_factor(self._prior + np.diag(variances), check_finite=False)
         self._weights = cho_solve(self._factor, values, check_finite=False)
         return values - variances * self._weights
 
@@ -57,7 +57,8 @@ class Process:
         terms = self._terms_at(places)
         cross = self._kernel(places, terms)
         prior = self._linear(terms, terms) + self._remainder(places, places)
-        return prior - cross @ cho_solve(self._factor, cross.T, check_finite=False)
+        explained = solve_triangular(self._factor[0], cross.T, trans="T", check_finite=False)
+        return prior - explained.T @ explained
 
     def surprises(self) -> np.ndarray:
         """How far each value lies above what the others alone predict."""
@@ -68,7 +69,7 @@ class Process:
         gaps = (self._places.T[:, :, None] - self._places.T[:, None, :]) ** 2
 
         def loss(steps: np.ndarray) -> tuple[float, np.ndarray]:
-            self.sizes = self._medians * np.exp(self._deviations * steps)
+            self._resize(self._medians * np.exp(self._deviations * steps))
             self.observe(values, errors)
             slope = cho_solve(self._factor, np.eye(len(values))) - np.outer(self._weights, self._weights)
             by_term = ((slope @ self._terms) * self._terms).sum(0)
@@ -82,7 +83,11 @@ class Process:
 
         start = np.log(self.sizes / self._medians) / self._deviations
         found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=[(-4, 4)] * len(start), tol=1e-3)
-        self.sizes = self._medians * np.exp(self._deviations * found.x)
+        self._resize(self._medians * np.exp(self._deviations * found.x))
+
+    def _resize(self, sizes: np.ndarray) -> None:
+        self.sizes = sizes
+        self._prior = self._kernel(self._places, self._terms)
 
     @property
     def _lengths(self) -> np.ndarray:

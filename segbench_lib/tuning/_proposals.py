@@ -14,7 +14,7 @@ SAMPLES = 80
 PARENTS = 5
 STEPS = (0.25, 0.1)  # as shares of each range
 SHORTLIST = 40
-HOPELESS = 1.5  # times the cost that the model expects of the best settings
+HOPELESS = 1.3  # times the cost that the model expects of the best settings
 PATIENCE = 0.5  # standard errors by which a forecast must be hopeless
 PLAUSIBLE = 2.5  # standard errors by which a place must trail the best before a round leaves it out
 _OUTCOMES, _CHANCES = np.polynomial.hermite_e.hermegauss(8)
@@ -42,7 +42,8 @@ def most_informative(model: Model, places: np.ndarray) -> np.ndarray:
     behind = np.maximum(variances + variances[0] - 2 * covariance[0], 1e-12) ** 0.5
     hopeful = np.argsort(mean - 2 * behind)[:SHORTLIST]
     hopeful = np.union1d(hopeful, [0])
-    shifts = covariance[np.ix_(hopeful, hopeful)] / np.sqrt(variances[hopeful] + model.noise**2)
+    blur = mean[hopeful] - mean[0]  # a poor trial is stopped early, and so says less
+    shifts = covariance[np.ix_(hopeful, hopeful)] / np.sqrt(variances[hopeful] + model.noise**2 + blur**2)
     best_after = (mean[hopeful, None, None] + shifts[:, :, None] * _OUTCOMES).min(0)
     worth = mean[0] - best_after @ _CHANCES / _CHANCES.sum()
     return places[hopeful[np.argmax(worth / np.minimum(np.exp(mean[hopeful] - mean[0]), HOPELESS))]]
@@ -59,13 +60,15 @@ def outlook(space: Space, model: Model, seed: int) -> tuple[Space, float]:
     return _space.around(space, places[plausible]), 1 - math.exp(behind.min(1).mean())
 
 
-def stopping_rule(model: Model) -> Callable[[Trial], bool]:
-    """Whether a trial will clearly cost far more than the best settings so far."""
+def stopping_rule(model: Model) -> Callable[[Trial], float | None]:
+    """A trial's forecast cost, if that is clearly far more than that of the best settings so far."""
     limit = model.expected.min() + math.log(HOPELESS)
 
-    def is_hopeless(trial: Trial) -> bool:
+    def hopeless_cost(trial: Trial) -> float | None:
         log_cost, error = model.forecast.log_cost(trial)
         # Never at the first validation, when batch norm's statistics still lag behind the weights.
-        return len(trial.curve) > 1 and max(log_cost - PATIENCE * error, math.log(trial.curve[-1][0])) > limit
+        if len(trial.curve) > 1 and max(log_cost - PATIENCE * error, math.log(trial.curve[-1][0])) > limit:
+            return math.exp(log_cost)
+        return None
 
-    return is_hopeless
+    return hopeless_cost

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 import yaml
@@ -32,11 +32,11 @@ from segbench_lib.records import (
     write_journal,
     write_record,
 )
-from segbench_lib.tuning import _sensitivity, _space, _strategies
+from segbench_lib.tuning import _sensitivity, _space
 from segbench_lib.tuning._evaluator import Evaluator
 from segbench_lib.tuning._ledger import Ledger
 from segbench_lib.tuning._space import Settings
-from segbench_lib.tuning._trials import Bench, budgeted_s
+from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
 
 
 class Trainer(Protocol):
@@ -63,8 +63,8 @@ class Search:
         self._default = {name: getattr(params, name) for name in self._space}
         # The default settings reach the target near their last epoch, so trials get a third more.
         max_epochs = params.tune.max_epochs or math.ceil(params.epochs * 4 / 3)
-        self._bench = Bench(objective, Ledger(self._folder, _announce), params.tune, max_epochs)
-        self._bench.device = objective.device
+        ledger = Ledger(self._folder, _announce)
+        self._bench = Bench(objective, ledger, params.tune, max_epochs, device=objective.device)
         head = StudyHead(objective=params.tune.objective, space=self._space, default=self._default)
         write_json(self._folder / "study.json", head.model_dump(mode="json"))
         if environment := getattr(objective, "environment", None):
@@ -87,14 +87,17 @@ class Search:
         if (finished := self._finished()) and strategy in finished.strategies:
             return finished.strategies[strategy].model_copy(update={"judged": []})
         self.set_target()
-        budget_s = 3600 * (self._params.tune.device_hours or math.inf)
+        tune = self._params.tune
+        budget_s = 3600 * (tune.device_hours or math.inf)
         if strategy == "grid":
-            return _strategies.grid_search(self._bench, budget_s)
+            points = _space.grid(tune)[: tune.grid_trials]
+            return self._train_in_full("grid", len(points), points.__getitem__, budget_s)
         if strategy == "bayesian":
             return Evaluator(self._bench, self._default, budget_s).run()
         # The control gets no more device time than the search that it controls.
-        rival = self.run("bayesian")
-        return _strategies.random_search(self._bench, budgeted_s(rival.trials) if rival else budget_s)
+        if rival := self.run("bayesian"):
+            budget_s = budgeted_s(rival.trials)
+        return self._train_in_full("random", tune.trials, self._random_point, budget_s)
 
     def finish(self) -> TuningRecord:
         """Complete each strategy that was begun, judge their choices on the same fresh seeds, and write the files."""
@@ -105,6 +108,14 @@ class Search:
         if left_out := [name for name in self._params.tune.strategies if name not in begun]:
             print(f"Not run, and so not in the record: {', '.join(left_out)}.")
         return self._write(record)
+
+    def _train_in_full(self, name: str, count: int, point: Callable[[int], Settings], budget_s: float) -> Strategy:
+        trials = self._bench.run(name, count, lambda number, _: Plan(point(number)), budget_s)
+        best = luckiest(trials)
+        return Strategy(trials=trials, device_hours=hours(trials), best=best.settings if best else None)
+
+    def _random_point(self, number: int) -> Settings:
+        return _space.draw(self._space, self._bench.seed(f"draw-{number}"))
 
     def _has_begun(self, strategy: str, record: TuningRecord | None) -> bool:
         return self._bench.ledger.has_begun(strategy) or record is not None and strategy in record.strategies
@@ -172,7 +183,7 @@ class Search:
     def _write(self, record: TuningRecord) -> TuningRecord:
         """The record goes last, so that whatever an interrupt leaves undone is done by the next call."""
         profile_path = self._record_path.with_name("tuned.yaml")
-        profile = self._tuned_profile(record)
+        profile, note = self._tuned_profile(record)
         with locked(self._folder / "locks" / "record", 60, f"Another worker is still writing {self._record_path}."):
             earlier = self._finished()
             if earlier and list(earlier.strategies) == list(record.strategies):
@@ -182,21 +193,25 @@ class Search:
                     set_aside(self._record_path, profile_path)
                 write_journal(self._folder.parent / "journal.log", record)
             if not profile_path.exists():
-                write_bytes(profile_path, profile)
+                write_bytes(profile_path, (f"# {note}\n{profile}" if note else profile).encode())
+                if note:
+                    print(f"In tuned.yaml: {note}")
             if record is not earlier:
                 write_record(self._record_path, record)
         print(f"The study is in {self._record_path}, and the winning settings in {profile_path}.")
         return record
 
-    def _tuned_profile(self, record: TuningRecord) -> bytes:
+    def _tuned_profile(self, record: TuningRecord) -> tuple[str, str]:
+        """The text of tuned.yaml, and a note of what else had to change for the winner."""
         params = self._params
         best = record.judged[record.winner][0].settings
         batch_size = int(best.get("batch_size", params.batch_size))
-        cards = [count for count in params.cards if batch_size % count == 0] or [1]
+        most_cards = batch_size // params.accumulate
+        cards = [count for count in params.cards if batch_size % count == 0 and count <= most_cards] or [1]
         note = ""
         if left_out := [str(count) for count in params.cards if count not in cards]:
-            note = f"A batch of {batch_size} cannot be shared by {' or '.join(left_out)} cards, so cards is {cards}."
-            print(f"In tuned.yaml: {note}")
+            batch = f"{batch_size}, in {params.accumulate} parts," if params.accumulate > 1 else batch_size
+            note = f"A batch of {batch} cannot be shared by {' or '.join(left_out)} cards, so cards is {cards}."
         tuned = params.changed(
             **best,
             name=f"{params.name[:94]}-tuned",
@@ -206,7 +221,7 @@ class Search:
         )
         tuned = withhold_environments(tuned, "profile")
         text = yaml.safe_dump(tuned.model_dump(mode="json", exclude={"workdir"}), allow_unicode=True, sort_keys=False)
-        return (f"# {note}\n{text}" if note else text).encode()
+        return text, note
 
 
 def _announce(slot: str, trial: Trial) -> None:

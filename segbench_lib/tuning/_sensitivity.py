@@ -66,8 +66,8 @@ def interactions(space: _space.Space, trials: Sequence[Trial]) -> list[Interacti
     terms = {}
     for name, span in space.items():
         values = [trial.settings[name] for trial in trials]
-        if span.choices and isinstance(span.choices[0], str):
-            columns = np.array([[value == choice for choice in span.choices] for value in values], float)
+        if _space.is_unordered(span):
+            columns = np.array([[value == choice for choice in span.choices or ()] for value in values], float)
         else:
             columns = np.array([[2 * _space.share_of(span, value)] for value in values])
         terms[name] = columns - columns.mean(0)

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
     settings: dict[str, Setting]
     purpose: Purpose = "search"
-    is_hopeless: Callable[[Trial], bool] = lambda trial: False
+    hopeless_cost: Callable[[Trial], float | None] = lambda trial: None  # what it would cost, once that is too much
     seed: int | None = None
 
 
@@ -119,10 +119,11 @@ class Bench:
                 if not affords(trial.device_s, step_s):
                     trial.state = "pruned"
                     trial.detail = OUT_OF_TIME
-                    break
-                if plan.is_hopeless(trial):
+                    return trial
+                if hopeless_cost := plan.hopeless_cost(trial):
                     trial.state = "pruned"
-                    break
+                    trial.cost = hopeless_cost
+                    return trial
         except TrialFailed as error:
             trial.state = "failed"
             trial.detail = error.detail
@@ -150,5 +151,5 @@ def typical_step_s(trials: Sequence[Trial]) -> float:
 
 def luckiest(trials: Sequence[Trial]) -> Trial | None:
     """The cheapest hit, or else the nearest miss."""
-    ranked = [trial for trial in trials if trial.cost and trial.detail != OUT_OF_TIME]
+    ranked = [trial for trial in trials if trial.cost]
     return min(ranked, key=lambda trial: (trial.state != "reached", trial.cost), default=None)
