@@ -80,6 +80,7 @@ def test_the_report_says_what_the_search_bought(tmp_path):
     assert "75% fewer epochs than the default (95% interval 59% to 85%)" in said and "range of batch size" in said
     # In all: 5 and 7.5 hours of searching, and 12.2 and 3.05 of judging.
     assert "saves 3.0 h ($6.0)" in said and "after 3 such trainings, and the whole study after 10." in said
+    assert "earlier rule" not in said and "first validation" not in said
     assert set(evidence.trials.machine) == {"rented"} and set(evidence.trials.hardware) == {"NVIDIA H100"}
 
 
@@ -94,9 +95,19 @@ def test_a_lead_within_the_noise_is_not_claimed(tmp_path):
     assert "too close to call" in said and "could be luck" in said and "fewer" not in said
 
 
-def test_a_winner_of_an_earlier_rule_is_named_as_such(tmp_path):
-    assert "earlier rule" not in section(tmp_path, study())[2]
-    assert "the winner would be bayesian search (learning rate 0.01" in section(tmp_path, study(winner="default"))[2]
+def test_a_search_that_never_reached_the_target_does_not_vouch_for_the_default(tmp_path):
+    record = study(winner="default")
+    del record.strategies["bayesian"]
+    assert "no trial of any search reached the target" in section(tmp_path, record)[2]
+
+
+def test_a_winner_of_an_earlier_rule_and_a_cost_that_was_not_seen_are_named(tmp_path):
+    record = study(winner="default")
+    record.default_judged[0].curve = [(7, 0.6)]
+    record.default_judged[1].curve = [(7, 0.4), (9, 0.6)]
+    _, _, said = section(tmp_path, record)
+    assert "the winner would be bayesian search (learning rate 0.01" in said and "validation on 1 of 3 seeds" in said
+    assert "no trial of any search" not in said
 
 
 def test_the_dashboard_keeps_to_a_choice_whose_own_trial_missed(tmp_path):

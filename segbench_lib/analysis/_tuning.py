@@ -57,6 +57,7 @@ def compare(study: TuningRecord, usd_per_hour: float = math.nan) -> dict[str, di
             "strategy": name,
             "best": strategy.best or {},
             "trials": len(strategy.trials),
+            "hits": len(strategy.trials) - misses(strategy.trials),
             "device_hours": strategy.device_hours,
             "usd": strategy.device_hours * usd_per_hour,
         }
@@ -123,6 +124,7 @@ def _judged(trials: Sequence[Trial], objective: str) -> dict[str, Any]:
         "costs": [trial.cost if trial.state == "reached" else trial.state for trial in trials],
         "cost_runs": len(trials),
         "cost_missed": misses(trials),
+        "reached_at_once": sum(trial.state == "reached" and len(trial.curve) == 1 for trial in trials),
     }
 
 

@@ -14,21 +14,24 @@ from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
 
 LEAST_LEAD = -math.log(1 - LEAST_GAIN)
 SURE = 1.7  # the fewest standard errors by which a gain over the default must pass 1%
-# More are asked where the surface may be mere noise: the less skill the model has, and the less its costs spread.
-# Set on simulated flat surfaces, so that under 5% of searches claim a gain there.
-SURE_OF_NOTHING = 5.9
+# More are asked where the surface may be mere noise: the less skill the model has, the less its costs spread, and the
+# smaller the lead. Set on simulated flat surfaces, so that under 5% of searches claim a gain there.
+SURE_OF_NOTHING = 6.7
 PER_SKILL = 1.5
 PER_SPREAD = 2.0
+PER_LEAD = 1.5
 LEAST_NOISE = 0.2  # stopping slow trials hides seed noise, so a lower estimate is not believed
+CLEAR = 1.6  # times the errors asked. A lead that only just passes may be luck, and is worth reruns
 POWER = 0.84  # standard errors more, to show it four times in five
 RANDOM_TRIALS = 2  # before the model has anything to go on
 RERUN_LIMIT = 2.5  # times the cost of the best settings
 MOST_RESERVED = 0.25  # of the budget, kept for confirmation while the gain is in doubt
 
 
-def _errors_asked(model: Model) -> float:
+def _errors_asked(model: Model, lead: float) -> float:
     """By how many standard errors a lead over the default must pass 1%."""
-    asked = SURE_OF_NOTHING - PER_SKILL * model.skill() - PER_SPREAD * float(np.ptp(model.expected))
+    spread = float(np.ptp(model.expected))
+    asked = SURE_OF_NOTHING - PER_SKILL * model.skill() - PER_SPREAD * spread - PER_LEAD * lead
     return max(SURE, asked) * max(1, LEAST_NOISE / model.noise)
 
 
@@ -109,7 +112,7 @@ class Evaluator:
 
         if has_room_beside(2 * self._tune.confirm_seeds):
             return False
-        return not (has_room_beside(1) and self._is_sure(model, challenger))
+        return not (has_room_beside(1) and self._is_sure(model, challenger, CLEAR))
 
     def _reason_to_stop(self, result: Round, trials: int, likely_gain: float) -> str:
         if trials < self._tune.round_trials or len(self._trials) >= self._tune.trials:
@@ -139,7 +142,7 @@ class Evaluator:
                 if model.lead(self._place(challenger), list(favourite))[0] > 0:
                     return Plan(_space.settings_at(self._space, favourite), "search", hopeless_cost)
             lead, error = model.lead(self._place(self._default), self._place(challenger))
-            if self._is_sure(model, challenger) or lead - LEAST_LEAD < error / 2:
+            if self._is_sure(model, challenger, CLEAR) or lead - LEAST_LEAD < error / 2:
                 return None
             pair = [self._default, challenger]
             _, covariance = model.posterior(np.array([self._place(settings) for settings in pair]))
@@ -167,10 +170,11 @@ class Evaluator:
             result.outcome = "Accepted on one seed, unconfirmed." if result.accepted else "No gain over 1%."
         else:
             lead, _ = model.lead(self._place(self._incumbent), self._place(result.challenger))
-            _, error = model.lead(self._place(self._default), self._place(result.challenger))
+            over_default, error = model.lead(self._place(self._default), self._place(result.challenger))
             result.gain = 1 - math.exp(-lead)
             if result.challenger != self._default:
-                result.detectable_gain = 1 - math.exp(-LEAST_LEAD - (_errors_asked(model) + POWER) * error)
+                errors = _errors_asked(model, over_default) + POWER
+                result.detectable_gain = 1 - math.exp(-LEAST_LEAD - errors * error)
             result.accepted = result.gain > LEAST_GAIN and self._is_sure(model, result.challenger)
             if result.accepted:
                 result.outcome = "Accepted: it gains over 1%, and surely beats the default."
@@ -186,9 +190,9 @@ class Evaluator:
         hits = [at for at, trial in enumerate(history) if trial.state == "reached"]
         return history[min(hits, key=expected.__getitem__)].settings if hits else None
 
-    def _is_sure(self, model: Model, settings: Settings) -> bool:
+    def _is_sure(self, model: Model, settings: Settings, margin: float = 1.0) -> bool:
         lead, error = model.lead(self._place(self._default), self._place(settings))
-        return lead - LEAST_LEAD > _errors_asked(model) * error
+        return lead - LEAST_LEAD > margin * _errors_asked(model, lead) * error
 
     def _place(self, settings: Settings) -> list[float]:
         return _space.place_of(self._space, settings)
