@@ -22,14 +22,14 @@ from segbench_lib.records import Failure, Scrubber, read_folder
 TOKENS = ["hunter2", "c0rrect-horse", "battery-staple", "from-the-shell"]
 ENVIRONMENT = {
     "python": sys.executable,
-    "variables": {"HF_TOKEN": TOKENS[0], "LICENCE": TOKENS[1], "PASSED_ON": "$OUTER_KEY", "BACKEND": "inductor"},
+    "variables": {"HF_TOKEN": TOKENS[0], "PLAIN": TOKENS[1], "PASSED_ON": "$OUTER_KEY", "BACKEND": "inductor"},
     "setup": [f"export API_KEY='{TOKENS[2]}'"],
 }
 MODEL = """
 import os, sys, torch
 
 def _told():
-    return " ".join([*map(os.environ.get, ["HF_TOKEN", "LICENCE", "API_KEY", "PASSED_ON"]), os.getcwd(), __file__])
+    return " ".join([*map(os.environ.get, ["HF_TOKEN", "PLAIN", "API_KEY", "PASSED_ON"]), os.getcwd(), __file__])
 
 def chatty(classes):
     print("chatty:", _told())
@@ -39,6 +39,8 @@ def chatty(classes):
 
 class Failing(torch.nn.Conv2d):
     def forward(self, images):
+        if len(images) < 4:  # the check of a new model
+            return super().forward(images)
         raise OSError(f"no room in '/scratch/Mallory Q/cache' for {_told()}")
 
 def failing(classes):
@@ -83,7 +85,7 @@ def test_a_command_hands_its_tokens_to_the_kernels_and_to_nobody_else(tmp_path):
     # These say where the data lies, so that the next command finds it.
     needed = {"params_report.yaml", "dataset.json", "keys.json"}
     for part in ("report", "executed/mine"):
-        assert {name for name, _ in holders(work / part, ["Mallory", str(ROOT), sys.prefix])} <= needed
+        assert {name for name, _ in holders(work / part, ["Mallory", str(ROOT)])} <= needed
     assert "no room in" in texts(work / "report" / "report.html")
     assert "nets.py" in texts(next(work.glob("executed/mine/02_train_*failing*.ipynb")))
 
@@ -136,6 +138,7 @@ def test_a_failure_that_the_first_release_recorded_is_scrubbed_when_read(tmp_pat
         ("in '/scratch/Mallory Q' or /u/Mallory Q/a", "in '<path>' or <path>"),
         ("File \x1b[32m~/mallory/net.py:12\x1b[39m, in f", "File net.py:12, in f"),
         ("g++ -I/u/mallory/include and ../mallory/a", "g++ -I<path> and <path>"),
+        ("PATH=/usr/bin:/u/mallory/bin", "PATH=<path>"),
         ("file:///u/mallory", "file://<path>"),
         ("<td>/u/mallory</td>", "<td><path></td>"),
         ("saved /my work/executed/a.json in '/my work'", "saved ./executed/a.json in '.'"),
@@ -148,3 +151,29 @@ def test_a_failure_that_the_first_release_recorded_is_scrubbed_when_read(tmp_pat
 def test_only_what_is_private_goes(text, scrubbed):
     settings = params.load("smoke", {"environments": {"cpu": ENVIRONMENT}}, "/my work")
     assert Scrubber(settings).text(text) == (scrubbed or text)
+
+
+@pytest.mark.parametrize(
+    ("environment", "secret"),
+    [
+        ({"setup": "export GH=$(echo ghp_abc123456789)"}, "ghp_abc123456789"),
+        ({"setup": "export KAGGLE_KEY=abcdef&&true"}, "abcdef"),
+        ({"setup": 'curl -H "Authorization: Bearer sesame" x'}, "sesame"),
+        ({"setup": "login --password 'a b, c!'"}, "a b, c!"),
+        ({"variables": {"DB": "user=bob password=sesame"}}, "sesame"),
+        ({"variables": {"AWS_SECRET_ACCESS_KEY": "/Xk9zz+abc"}}, "/Xk9zz+abc"),
+    ],
+)
+def test_a_secret_is_found_however_it_was_given(environment, secret):
+    scrubber = Scrubber(params.load("smoke", {"environments": {"cpu": environment}}))
+    assert scrubber.without_secrets(f"refused: {secret}.") == "refused: <secret>."
+
+
+def test_a_message_keeps_what_a_bug_report_needs():
+    variables = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "A": "bfloat16", "B": "AVX512_CORE"}
+    environment = {"variables": variables, "setup": ["module load cuda/12.4.1", "export CUBLAS_WORKSPACE_CONFIG"]}
+    message = (
+        "Set expandable_segments:True, CUBLAS_WORKSPACE_CONFIG; bfloat16, AVX512_CORE, cuda/12.4.1, cuDNN 9.1.0.70"
+    )
+    message += "; /dev/shm is full; no access to /dev/kfd; a square root"
+    assert Scrubber(params.load("smoke", {"environments": {"cpu": environment}})).message(message) == message

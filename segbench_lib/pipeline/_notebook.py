@@ -119,7 +119,7 @@ def execute(
     is_watched = sys.stdout.isatty() and sys.stderr.isatty() and not quiet
     variables = {"TQDM_DISABLE": "" if is_watched else "1"}
     variables["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"
-    for logger in ("papermill", "traitlets"):
+    for logger in ("papermill", "traitlets", "asyncio"):  # the last would add a traceback to an interrupt
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     results = Path(parameters.get("workdir", "."), "executed", parameters.get("results", ""))
     scrubber = Scrubber.of_results(results)

@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import itertools
 import os
 import re
 import socket
@@ -14,10 +15,22 @@ from segbench_lib._errors import InputError
 from segbench_lib._files import PACKAGE, project_folder
 from segbench_lib.params import Params, load, saved_settings
 
-_SECRET_NAME = re.compile(r"(token|secret|pass(word|wd|phrase)?|key|credentials?|auth)(?![a-z])", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(token|secret|pass(word|wd|phrase)?|key|credentials?|auth|bearer|licen[cs]e)(?![a-z])", re.IGNORECASE
+)
+_WORD = re.compile(r""""([^"]*)"|'([^']*)'|([^\s='";]+)""")
+_PIECE = re.compile(r"""[^\s='";()&|`,:]+""")  # of a word, between the marks of a shell or a list
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _LOGIN = re.compile(r"(?<=://)[^\s/@]+(?=@)|(?<=[?&])(?i:[\w-]*(?:token|key|signature|credential))=[^\s&'\"]+")
-_ADDRESS = re.compile(r"\b\d{1,3}(\.\d{1,3}){3}\b|\b(GPU|MIG)-[0-9a-f-]{8,}")
+_ADDRESS = re.compile(
+    r"""(?P<kept> (?i:version|driver|firmware|cu\w+|\w*ccl|lib\w+|torch|==) [ :]* \d+(\.\d+){3} )  # looks like one
+    | \b \d{1,3}(\.\d{1,3}){3} \b | \b (GPU|MIG)-[0-9a-f-]{8,}""",
+    re.VERBOSE,
+)
+# The same on every machine, and what a bug report needs.
+_SYSTEM_PATH = re.compile(
+    r"/dev/[\w-]+|/(dev/dri|proc|sys|usr/(local/)?(lib|bin|include|cuda)|opt/(rocm|habana|intel))[\w./+-]*"
+)
 _PART = r"""[^\s'"<>/]"""
 _ROOT = r"(?:~[\w.-]*|\.\.|/[\w.@+$-]+)/"
 _PATH = re.compile(
@@ -35,7 +48,9 @@ class Scrubber:
 
     def __init__(self, *settings: Params, workdir: Path | None = None):
         secrets = {value for name, value in os.environ.items() if _is_named_as_secret(name, value)}
-        secrets |= {value for one in settings for name, value in _values(one) if _may_be_secret(name, value)}
+        for name, value in itertools.chain(*map(_values, settings)):
+            if _is_named_as_secret(name, value) or _looks_random(value):
+                secrets.add(value)
         self._secrets = sorted(secrets, key=len, reverse=True)
         self._workdirs = _longest_first(workdir, *(one.workdir for one in settings))
         given = (one.data for one in settings)
@@ -62,15 +77,16 @@ class Scrubber:
             text = re.sub(rf"""(?<![\w/.]){re.escape(workdir)}(?=/(executed|data|report)\b|['"]|$)""", ".", text)
         for folder in self._folders:  # these may hold spaces
             text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?![\w-])", "/a/folder", text)
-        return _PATH.sub(lambda found: found["kept"] or _source_name(found[0]), text)
+        return _PATH.sub(lambda found: found["kept"] or _public_part(found[0]), text)
 
     def message(self, text: str) -> str:
         """Also without the user, the host and addresses. Only for errors: elsewhere such words mean other things."""
         names = [socket.gethostname(), socket.gethostname().partition(".")[0]]
         with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
             names.append(getpass.getuser())
-        text = _ADDRESS.sub("<address>", self.text(text))
-        return re.sub(rf"(?<![\w<])({'|'.join(map(re.escape, filter(None, names)))})\b", "<name>", text)
+        names = [re.escape(name) for name in names if name not in ("", "root", "localhost")]
+        text = _ADDRESS.sub(lambda found: found["kept"] or "<address>", self.text(text))
+        return re.sub(rf"(?<![\w<])({'|'.join([*names, 'root(?=@)'])})\b", "<name>", text)
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
@@ -83,30 +99,37 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _values(params: Params) -> Iterator[tuple[str, str]]:
-    """Each variable, and each word of a set-up line under the word before it."""
+    """Each word of a variable or a set-up line, under the word before it."""
     for environment in params.environments.values():
-        for name, value in environment.variables.items():
-            yield name, Template(value).safe_substitute(os.environ)
-        for line in environment.setup:
-            words = ["".join(parts) for parts in re.findall(r""""([^"]*)"|'([^']*)'|([^\s='";]+)""", line)]
-            yield from zip(["", *words], words, strict=False)
+        texts = [("", line) for line in environment.setup] + list(environment.variables.items())
+        for name, given in texts:
+            text = Template(given).safe_substitute(os.environ)
+            if _is_named_as_secret(name, text):
+                yield name, text
+            words = ["".join(found) for found in _WORD.findall(text)]
+            yield from (pair for pair in itertools.pairwise([name, *words]) if _is_named_as_secret(*pair))
+            yield from itertools.pairwise([name, *_PIECE.findall(text)])
 
 
 def _is_named_as_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and len(value) >= 6 and not value.startswith(("/", "~"))
+    is_file = value.startswith(("/", "~")) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+    return bool(_SECRET_NAME.search(name)) and len(value) >= 6 and not is_file
 
 
-def _may_be_secret(name: str, value: str) -> bool:
-    """Hiding a value such as `1` or `inductor` would garble every text that holds it."""
-    is_unusual = len(value) >= 16 or len(value) >= 8 and re.search(r"\d", value) and re.search(r"[A-Za-z]", value)
-    return _is_named_as_secret(name, value) or bool(is_unusual) and not value.startswith(("/", "~"))
+def _looks_random(word: str) -> bool:
+    """Hiding a word such as `bfloat16` or `expandable_segments` would garble every message that holds it."""
+    is_long = len(word) >= 16 and not re.fullmatch(r"[A-Za-z]+(_[A-Za-z]+)+", word)
+    is_mixed = len(word) >= 8 and len(re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])", word)) >= 2
+    return (is_long or is_mixed) and not word.startswith(("/", "~", "-"))
 
 
 def _longest_first(*folders: str | Path | None) -> list[str]:
     return sorted({str(path) for path in folders if str(path).startswith("/") and str(path) != "/"}, key=len)[::-1]
 
 
-def _source_name(path: str) -> str:
+def _public_part(path: str) -> str:
     """A source file's name makes a traceback readable. Any other may be private."""
+    if _SYSTEM_PATH.fullmatch(path):
+        return path
     name = path.rpartition("/")[2]
     return name if re.match(r"[\w.+-]+\.(py|cpp|cu|h|so)\b", name) else "<path>"
