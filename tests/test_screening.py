@@ -302,6 +302,15 @@ def test_the_full_run_is_priced_by_hand_without_its_download(tmp_path):
     assert not (tmp_path / "data").exists()
 
 
+@pytest.mark.parametrize(("compiler", "start_s"), [("inductor", 200), (None, 30)])
+def test_a_run_that_compiles_is_foretold_from_the_launch_with_an_empty_cache(tmp_path, compiler, start_s):
+    for fixed_s in (200, 20, 30):
+        planning = {"fixed_s": fixed_s, "scoring_samples_per_s": 400, "checkpoint_s": 1}
+        screened(tmp_path, **{"planning": planning, "recipe.compiler": compiler})
+    run_s = start_s + 20 * (101.8 + 5.45 + 1) + 2 * 5.45 + 61 * 0.32
+    assert foretell(tmp_path)["runs"][0]["forecast_s"] == pytest.approx(run_s)
+
+
 @pytest.mark.parametrize(
     ("changes", "overrides"),
     [

@@ -67,7 +67,7 @@ class Pace:
         test_s = 2 * self._scoring_s(size.test) / cards  # the gallery is a second pass
         steps_s = (2 * params.probe_steps + 1) * params.batch_size / self._samples_per_s / cards
         queries_s = self._median(lambda launch: _queries_s(launch, params.latency_seconds))
-        return self._planned(lambda found: found.fixed_s) + epochs_left * epoch_s + test_s + steps_s + queries_s
+        return self._start_s + epochs_left * epoch_s + test_s + steps_s + queries_s
 
     def autotune_s(self, params: Params) -> float:
         """Paid once for all seeds. Where the screening did not search, each candidate costs its slowest start."""
@@ -113,7 +113,7 @@ class Pace:
         searches_s = sum(min(budget_s, trials[name] * trial_s) for name in tune.strategies)
         baseline_s = 0 if params.target_miou else tune.confirm_seeds * params.epochs * epoch_s
         judging_s = (len(tune.strategies) + 1) * tune.judge_seeds * trial_s
-        return self._planned(lambda found: found.fixed_s) + baseline_s + searches_s + judging_s
+        return self._start_s + baseline_s + searches_s + judging_s
 
     def memory_bytes(self, crops: int, size: Size | None) -> float | None:
         """With `crops` on the device at once. Memory is taken to grow in step with them."""
@@ -138,6 +138,12 @@ class Pace:
             return 0.0
         joules = launch.energy and launch.energy.train_j
         return joules / sum(epoch.train_s for epoch in launch.history) if joules else None
+
+    @property
+    def _start_s(self) -> float:
+        """A run compiles from nothing, which only a screening's first launch does."""
+        starts_s = [launch.planning.fixed_s for launch in self.launches if launch.planning]
+        return max(starts_s) if self.launches[0].recipe.compiler else statistics.median(starts_s)
 
     @property
     def _samples_per_s(self) -> float:
