@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import made_up
 import pytest
@@ -217,3 +218,17 @@ def test_an_imported_failure_gives_way_to_its_machines_later_success(tmp_path, f
         import_files([path], params.load("quick", {}, tmp_path), machine)
     assert bool(read_folder(tmp_path / "executed" / "quick").of(Failure)) == stays
     assert len(list(tmp_path.glob("executed/quick/imported/**/failed_*"))) == 1
+
+
+def test_each_report_brings_its_machines_prices_and_ones_own_beat_them(tmp_path, monkeypatch):
+    for name in ("east", "west"):
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as bundle:
+            bundle.writestr("evidence.json", '{"format": 1}')
+            bundle.writestr("settings.yaml", "epochs: 1")
+            bundle.writestr("hardware.yaml", json.dumps({"machines": {name: {"usd_per_hour": 2}}}))
+    import_files([tmp_path / "east.zip", tmp_path / "west.zip"], params.load("quick", {}, tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "params").mkdir()
+    (tmp_path / "params" / "hardware.yaml").write_text("machines: {east: {usd_per_hour: 5}}")
+    table = read_hardware(params.load_saved(None, {}, None).hardware_table)
+    assert [table.price(name, "", 1, None).usd_per_hour for name in ("east", "west")] == [5, 2]

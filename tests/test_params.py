@@ -29,6 +29,8 @@ def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
         ("split: frames", "Did you mean 'frame'"),
         ("tune: {trails: 3}", "Did you mean 'trials'"),
         ("model: unet++", "Did you mean 'unet"),
+        ("model: a:b\nmodel_args: {hub: {token: abc}}", "Give a token or a login under environments"),
+        ("model: a:b\nmodel_args: {url: 'https://me:pw@host/x'}", "Give a token or a login under environments"),
         ("epochs: 0", "epochs cannot be '0'"),
         ("learning_rate: nan", "finite"),
         ("learning_rate: 0,001", "learning_rate cannot be '0,001'"),

@@ -14,6 +14,7 @@ from segbench_lib.params._load import explain, read_yaml
 from segbench_lib.params._types import Count, Settings, as_list
 
 HARDWARE_FORMAT = 2
+IMPORTED_TABLE = "imported/hardware.yaml"  # in a results folder that began with a report
 HOURS_A_YEAR = 8766
 # Part of a card, as drivers name it: "A100-SXM4-80GB MIG 1g.10gb", "GRID A100D-20C", "A10-4Q".
 CARD_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)
@@ -115,15 +116,21 @@ class HardwareTable(Settings):
 
 
 def read_hardware(path: str | Path | None = None) -> HardwareTable:
-    """A table that lists no cards takes the shipped ones, so a file of prices can be short."""
+    """A table that lists no cards takes the shipped ones, so a file of prices can be short.
+
+    The user's own prices beat those that came with a report.
+    """
     path = project_folder() / path if path else shipped("params", "hardware.yaml")
     values = read_yaml(path)
     if "cards" not in values:
         values["cards"] = read_yaml(shipped_folder("params") / "hardware.yaml")["cards"]
     try:
-        return HardwareTable.model_validate(values)
+        table = HardwareTable.model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, str(path))) from None
+    if path.match(IMPORTED_TABLE):
+        table = table.model_copy(update={"machines": (table.machines or {}) | (read_hardware().machines or {})})
+    return table
 
 
 def _source(entry: _Priced) -> str:

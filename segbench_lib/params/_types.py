@@ -16,6 +16,9 @@ FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 LOSSES = ("cross_entropy", "dice", "cross_entropy+dice")
 HUB = "hf:"
 HUB_NAME = re.compile(rf"{HUB}(?P<repository>[\w.-]+/[\w.-]+)(/(?P<file>[^@]+))?(@(?P<revision>[\w./-]+))?")
+_SECRET_ARGUMENT = re.compile(
+    r'"((\w*(hf|auth|access|api)_)?token|\w*(secret|password|(api|access)_?key))": "|://[^\s/@"]+@', re.IGNORECASE
+)
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
 
 
@@ -89,7 +92,9 @@ def _arguments(value: Any) -> Any:
             value = json.loads(value)
     if value is not None and not isinstance(value, dict):
         raise ValueError("give names with values, as in model_args.depth=3")
-    return _typed(value) or None
+    if _SECRET_ARGUMENT.search(json.dumps(value := _typed(value), default=str, skipkeys=True)):
+        raise ValueError("the report shows these. Give a token or a login under environments.DEVICE.variables")
+    return value or None
 
 
 def _numbers_or(word: str, value: Any) -> Any:

@@ -12,7 +12,18 @@ from pydantic import TypeAdapter, ValidationError
 from segbench_lib._errors import InputError, some
 from segbench_lib._files import digest, read_bytes, write_bytes
 from segbench_lib._units import plural
-from segbench_lib.params import HardwareTable, MachineName, Params, explain, parse_yaml, saved_settings, settings_file
+from segbench_lib.params import (
+    IMPORTED_TABLE,
+    HardwareTable,
+    MachineName,
+    Params,
+    explain,
+    load,
+    parse_yaml,
+    read_yaml,
+    saved_settings,
+    settings_file,
+)
 from segbench_lib.records._bundle import PRIVATE, Bundle, unpack_bundle
 from segbench_lib.records._folder import (
     KINDS,
@@ -71,12 +82,27 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
     for path, count in added.items():
         print(f"Imported {plural(count, 'record')} from {path.name}" if count else f"Already imported {path.name}")
     for path, (settings, hardware) in rules.items():
-        if had_records or saved_settings(folder):
-            print(f"The prices and margins of {folder} apply, not those of {path.name}. A new --workdir takes its own.")
-            continue
-        write_bytes(prices := folder / "imported" / "hardware.yaml", hardware.encode())
-        settings |= {"name": params.name, "hardware_table": str(prices)}
+        _take_rules(path, settings, hardware, params, is_first=not had_records and not saved_settings(folder))
+
+
+def _take_rules(
+    report: Path, settings: dict[str, Any], hardware: HardwareTable, params: Params, is_first: bool
+) -> None:
+    """A folder that began with a report takes its settings, and the machines' prices of every later one."""
+    folder = params.results_folder
+    prices = folder / IMPORTED_TABLE
+    table = hardware.model_dump(mode="json", exclude_none=True)
+    if is_first:
+        settings = settings | {"name": params.name, "hardware_table": str(prices)}
         write_bytes(settings_file(folder, "report"), yaml.safe_dump(settings, allow_unicode=True).encode())
+    elif any(load(saved).hardware_table == str(prices) for saved in saved_settings(folder)[:1]):
+        earlier = read_yaml(prices)
+        table = earlier | {"machines": (earlier.get("machines") or {}) | table.get("machines", {})}
+        print(f"Took the machines' prices from {report.name}. The margins of {folder} apply.")
+    else:
+        print(f"The prices and margins of {folder} apply, not those of {report.name}. A new --workdir takes its own.")
+        return
+    write_bytes(prices, yaml.safe_dump(table, allow_unicode=True, sort_keys=False).encode())
 
 
 def _check(
@@ -176,14 +202,14 @@ def _records(path: Path) -> Iterator[tuple[str, bytes]]:
     yield from ((file.relative_to(path).as_posix(), read_bytes(file)) for file in files)
 
 
-def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], str]:
+def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], HardwareTable]:
     """A report's settings and prices, checked. A stranger's set-up lines must never be taken for one's own."""
     try:
-        HardwareTable.model_validate(parse_yaml(bundle.hardware, str(path)))
+        hardware = HardwareTable.model_validate(parse_yaml(bundle.hardware, str(path)))
         settings = Params.model_validate(parse_yaml(bundle.settings, str(path)))
     except ValidationError as error:
         raise InputError(explain(error, f"The settings in {path}")) from None
-    return settings.model_dump(mode="json", exclude=PRIVATE, exclude_unset=True), bundle.hardware
+    return settings.model_dump(mode="json", exclude=PRIVATE, exclude_unset=True), hardware
 
 
 def _name_machine(content: dict[str, Any], record: Stored, machine: str) -> None:
