@@ -42,6 +42,11 @@ class Dataset:
     def stored_bytes(self) -> int:
         return 4 * self._store.pixel_count
 
+    @property
+    def frame_height(self) -> int:
+        """Of the tallest frame, as it is stored."""
+        return max(frame.height for frame in self._store.index.frames)
+
     def size(self, split: str) -> int:
         return len(self._crops[split])
 
@@ -72,11 +77,11 @@ class Dataset:
         palette[: len(self.info.classes)] = [info.colour for info in self.info.classes]
         return palette[labels]
 
-    def _planes(self) -> tuple[np.ndarray, np.ndarray]:
+    def planes(self) -> tuple[np.ndarray, np.ndarray]:
         return self._store.images, self._store.labels
 
-    def _window(self, split: str, number: int) -> tuple[slice, tuple[int, int], int, int]:
-        """Where a crop lies in `_planes`: its frame's span and shape, and its corner."""
+    def window(self, split: str, number: int) -> tuple[slice, tuple[int, int], int, int]:
+        """Where a crop lies in `planes`: its frame's span and shape, and its corner."""
         frame, _, top, left = self._crops[split][number]
         return *self._store.extent(frame), top, left
 

@@ -172,7 +172,7 @@ class ResidentFeed(Feed):
     def __init__(self, dataset: Dataset, device: Device):
         super().__init__(dataset)
         self._dataset = dataset
-        self._images, self._labels = (_upload(plane, device.torch_device) for plane in dataset._planes())
+        self._images, self._labels = (_upload(plane, device.torch_device) for plane in dataset.planes())
 
     def _read(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
         for numbers in batches:
@@ -181,7 +181,7 @@ class ResidentFeed(Feed):
 
     def _crop(self, split: str, number: int) -> Batch:
         height, width = self._dataset.info.crop_height, self._dataset.info.crop_width
-        span, shape, top, left = self._dataset._window(split, max(number, 0))
+        span, shape, top, left = self._dataset.window(split, max(number, 0))
         image = self._images[span].view(*shape, 3)[top : top + height, left : left + width]
         label = self._labels[span].view(shape)[top : top + height, left : left + width]
         if label.shape != (height, width):

@@ -19,7 +19,6 @@ from segbench_lib.training._filing import file_record, name_beside_others
 from segbench_lib.training._gallery import gallery
 from segbench_lib.training._rig import Rig
 from segbench_lib.training._steps import Steps, speed_line
-from segbench_lib.training._trained import frame_height
 
 _TRAINING_PARTS = ("data_wait", "steps", "validation", "checkpoints")
 _LOCK_WAIT_S = 30  # for a kernel that outlives its killed parent by a few seconds
@@ -97,7 +96,7 @@ class Run(Steps):
             if self._job.team.leads:
                 # What `load_trained` needs. A builder wants paths, which the record's `model_args` do not hold.
                 rest = self._job.params.model_dump(include={"model_args", "image_bands", "image_range"})
-                rest |= {"frame_height": frame_height(self._job.dataset), "model_source": self._model_source}
+                rest |= {"frame_height": self._job.dataset.frame_height, "model_source": self._model_source}
                 rest["test_loss"] = result.test.loss  # tells them from a repeat's, which come to lie in this folder
                 path = self._checkpoints.save_best(self._progress.best | rest | {"params": result.params})
                 self._console.say(f"saved {shown_path(path)}")

@@ -132,10 +132,6 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
     )
 
 
-def frame_height(dataset: Dataset) -> int:
-    return max(frame.height for frame in dataset._store.index.frames)
-
-
 def _weights_of(result: Result) -> str:
     """Records of format 1 do not say, but the folder's name follows from them."""
     run, made_on = result.run, result.environment
@@ -147,7 +143,7 @@ def _height_in_prepared_data(data_folder: Path, result: Result) -> int:
     """For the first release's weights, which do not hold it."""
     for splits in data_folder.glob(f"*/{FILE_NAME}"):
         if result.data.fingerprint.encode() in splits.read_bytes():
-            return frame_height(Dataset(splits.parent))
+            return Dataset(splits.parent).frame_height
     raise InputError(
         f"{result.run.name} does not say how tall its frames were. Prepare its data again, in {data_folder}."
     )
