@@ -14,6 +14,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of proces
 sys.dont_write_bytecode = False
 os.environ["OMP_NUM_THREADS"] = "1"  # test files run side by side, and idle OpenMP threads spin
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STAND_INS), os.environ.get("PYTHONPATH")]))
+sys.modules.setdefault("rfc3987_syntax", None)  # as the command does: jsonschema would compile it for seconds
 sys.path.append(str(STAND_INS))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

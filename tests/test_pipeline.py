@@ -93,7 +93,7 @@ def test_one_failed_run_does_not_stop_the_others_and_gaudi_runs_in_its_own_envir
         json.dumps(
             {
                 "extends": "smoke",
-                "recipes": "tuned",
+                "recipes": "reference",  # many processors emulate the bf16 of `tuned`, at a crawl
                 "epochs": 1,
                 "generated_frames": 10,
                 "workers": 1,
@@ -107,11 +107,13 @@ def test_one_failed_run_does_not_stop_the_others_and_gaudi_runs_in_its_own_envir
 
     (site / "borrowed.pth").write_text(f"{sysconfig.get_path('purelib')}\n{STAND_INS / 'gaudi'}\n")
     done = segbench(*command, expect=1)
-    assert "hpu-eager_tuned_seed1 failed" in done.stderr and "02_train_hpu-eager_tuned_seed1.ipynb" in done.stderr
-    record = read(tmp_path / "executed" / "two" / "results_hpu-lazy_tuned_seed1.json")
+    assert (
+        "hpu-eager_reference_seed1 failed" in done.stderr and "02_train_hpu-eager_reference_seed1.ipynb" in done.stderr
+    )
+    record = read(tmp_path / "executed" / "two" / "results_hpu-lazy_reference_seed1.json")
     assert record["environment"]["hardware"] == "GAUDI2" and record["energy"]["train_j"] > 0
     assert (
-        "hpu-eager_tuned_seed1 failed.</b> hpu-eager ran out of memory"
+        "hpu-eager_reference_seed1 failed.</b> hpu-eager ran out of memory"
         in (tmp_path / "report" / "report.html").read_text()
     )
 
