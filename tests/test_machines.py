@@ -225,6 +225,7 @@ def test_each_report_brings_its_machines_prices_and_ones_own_beat_them(tmp_path,
         with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as bundle:
             bundle.writestr("evidence.json", '{"format": 1}')
             bundle.writestr("settings.yaml", "epochs: 1")
+            bundle.writestr("records/results_a.json", json.dumps(records([Card(name, 100, seeds=1)])[0]))
             bundle.writestr("hardware.yaml", json.dumps({"machines": {name: {"usd_per_hour": 2}}}))
     import_files([tmp_path / "east.zip", tmp_path / "west.zip"], params.load("quick", {}, tmp_path))
     monkeypatch.chdir(tmp_path)

@@ -174,6 +174,7 @@ def test_a_message_keeps_what_a_bug_report_needs():
     environment = {"variables": variables, "setup": ["module load cuda/12.4.1", "export CUBLAS_WORKSPACE_CONFIG"]}
     message = (
         "Set expandable_segments:True, CUBLAS_WORKSPACE_CONFIG; bfloat16, AVX512_CORE, cuda/12.4.1, cuDNN 9.1.0.70"
+        ", ROCm 6.2.0.1"
     )
     message += "; /dev/shm is full; no access to /dev/kfd; a square root"
     assert Scrubber(params.load("smoke", {"environments": {"cpu": environment}})).message(message) == message

@@ -142,6 +142,18 @@ def test_a_reviewer_who_imports_the_report_gets_its_verdicts_and_none_of_its_sec
     assert not [secret for secret in SECRETS if secret in everything]
 
 
+def test_a_reviewers_folder_can_be_moved(report, tmp_path):
+    import_files([report / "report.html"], params.load("quick", {}, tmp_path / "here"))
+    moved = (tmp_path / "here").rename(tmp_path / "there") / "executed" / "quick"
+    assert params.load(moved / "params_report.yaml").hardware_table == str(moved / "imported" / "hardware.yaml")
+
+
+@pytest.mark.parametrize(("name", "message"), [("report.pdf", "Import the report's HTML"), (".", "mean.*report.html")])
+def test_importing_the_wrong_part_of_a_report_names_the_right_one(report, tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        import_files([report / name], params.load("quick", {}, tmp_path))
+
+
 def test_a_strangers_report_brings_no_commands_and_no_paths(tmp_path):
     with zipfile.ZipFile(tmp_path / "evidence.zip", "w") as bundle:
         bundle.writestr("evidence.json", '{"format": 1}')
@@ -193,6 +205,13 @@ def test_a_notebook_that_cannot_take_a_margin_says_so():
 def printed(markup):
     pdf, warnings = to_pdf(BeautifulSoup(markup, "html.parser"))
     return PdfReader(io.BytesIO(pdf)).pages[0], warnings
+
+
+def test_a_table_of_few_but_tall_rows_goes_on_over_the_page():
+    rows = "".join(f"<tr><td>row{number}</td><td>{'word ' * 300}</td></tr>" for number in range(12))
+    pdf, _ = to_pdf(BeautifulSoup(f"<figure><table>{rows}</table></figure>", "html.parser"))
+    first, *_, last = (page.extract_text() for page in PdfReader(io.BytesIO(pdf)).pages)
+    assert "row1" in first and "row11" not in first and "row11" in last
 
 
 def test_the_pdf_keeps_cells_under_a_rowspan_in_their_columns():

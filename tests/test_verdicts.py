@@ -320,3 +320,13 @@ def test_an_open_question_says_in_words_who_is_ahead(tmp_path):
     assert "Training speed and time to target are undecided, as one run cannot show so small a difference." in page
     page = said(load(tmp_path, [], PRICES.replace("usd_per_hour: 4", "usd_per_hour: 2.2")))
     assert "As measured: Training on Ash costs 1.10× as much as on Elm" in page
+
+
+@pytest.mark.parametrize(
+    ("bare_rate", "words"), [(100, "Ash would train as cheaply at 0.500 USD"), (200, "Ash could cost at most 1.0")]
+)
+def test_the_break_even_price_of_a_starved_card_is_a_bound(tmp_path, bare_rate, words):
+    """Elm gives 400 samples a second for 2 USD. Ash gives 100, and might give its bare rate."""
+    ash = Card("Ash", bare_rate, launch_noise=0, fed_share=100 / bare_rate)
+    cards = [ash, Card("Elm", 400, launch_noise=0, fed_share=1)]
+    assert words in said(load(tmp_path, records(cards)))

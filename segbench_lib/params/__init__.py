@@ -1,7 +1,8 @@
 """Typed settings, read from a profile and checked before any work starts."""
 
-from segbench_lib.params._hardware import CARD_SLICE, IMPORTED_TABLE, HardwareTable, Price, read_hardware
+from segbench_lib.params._hardware import CARD_SLICE, HardwareTable, Price, read_hardware
 from segbench_lib.params._load import (
+    IMPORTED_TABLE,
     MAX_FILE_BYTES,
     explain,
     load,

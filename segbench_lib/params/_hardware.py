@@ -10,11 +10,10 @@ from typing_extensions import Self
 
 from segbench_lib._errors import InputError
 from segbench_lib._files import project_folder, shipped, shipped_folder
-from segbench_lib.params._load import explain, read_yaml
+from segbench_lib.params._load import IMPORTED_TABLE, explain, read_yaml
 from segbench_lib.params._types import Count, Settings, as_list
 
 HARDWARE_FORMAT = 2
-IMPORTED_TABLE = "imported/hardware.yaml"  # in a results folder that began with a report
 HOURS_A_YEAR = 8766
 # Part of a card, as drivers name it: "A100-SXM4-80GB MIG 1g.10gb", "GRID A100D-20C", "A10-4Q".
 CARD_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)

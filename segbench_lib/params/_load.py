@@ -26,6 +26,7 @@ from segbench_lib.params import _sections, _tune
 from segbench_lib.params._schema import PROFILE_FORMAT, Params
 
 ENVIRONMENTS_FORMAT = 1
+IMPORTED_TABLE = "imported/hardware.yaml"  # in a results folder that began with a report
 MAX_FILE_BYTES = 2**20
 _SECTIONS: dict[str, type[BaseModel]] = {
     "screen": _sections.Screen,
@@ -48,6 +49,8 @@ def load(
     path = profile_path(profile)
     values = _read_profile(path, seen=())
     values.setdefault("name", path.stem)
+    if str(values.get("hardware_table")).endswith(IMPORTED_TABLE) and (path.parent / IMPORTED_TABLE).exists():
+        values["hardware_table"] = str(path.parent / IMPORTED_TABLE)  # the folder may have been moved
     for key, value in (overrides or {}).items():
         for part in reversed(key.split(".")):
             value = {part: value}

@@ -28,10 +28,13 @@
   let body = grid(columns: if one { (55%,) } else { (1fr, 1fr) }, gutter: 4pt, align: horizon, ..panels)
   block(breakable: measure(body, width: page.width).height > 14cm, above: 1.2em, below: 1.2em)[#align(center, body) #caption(title)]
 })
-#let captioned-table(title, rows: 0, body) = block(breakable: rows > 24, above: 1.4em, below: 1.4em)[
-  #block(sticky: true, below: 0.6em, caption(title))
-  #body
-]
+// Few rows can still be taller than a page. Measuring takes time, which a long table is spared.
+#let captioned-table(title, rows: 0, body) = block(above: 1.4em, below: 1.4em, layout(page => {
+  block(breakable: rows > 24 or measure(body, width: page.width).height > 12cm)[
+    #block(sticky: true, below: 0.6em, caption(title))
+    #body
+  ]
+}))
 
 // Widths are in characters. The type shrinks only if the columns' least widths would not fit the page.
 #let fitted-table(least, wanted, sides, head, cells) = layout(page => {
@@ -40,6 +43,7 @@
   let grant = calc.min(1, spare / calc.max(1, wanted.sum() - least.sum()))
   set text(font: sans, size: size)
   show table.cell.where(y: 0): set text(weight: "bold", size: 0.9em)
+  set table.cell(breakable: false)
   table(
     columns: least.zip(wanted).map(((low, high)) => (low + grant * (high - low)) * 1fr),
     align: sides,

@@ -70,6 +70,8 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
             path: _check(path, bundles[path].records if path in bundles else _records(path), machine, Path(scratch))
             for path in added
         }
+        if empty := [path for path, copies in checked.items() if not copies]:
+            raise InputError(f"There are no records in {some(empty)}.")
         for path, copies in checked.items():
             for name, copy in copies:
                 brought.add(target := folder / "imported" / name)
@@ -98,7 +100,7 @@ def _take_rules(
     elif any(load(saved).hardware_table == str(prices) for saved in saved_settings(folder)[:1]):
         earlier = read_yaml(prices)
         table = earlier | {"machines": (earlier.get("machines") or {}) | table.get("machines", {})}
-        print(f"Took the machines' prices from {report.name}. The margins of {folder} apply.")
+        print(f"The margins of {folder} apply. Prices in {report.name} count where you have none of your own.")
     else:
         print(f"The prices and margins of {folder} apply, not those of {report.name}. A new --workdir takes its own.")
         return
@@ -193,11 +195,14 @@ def _slot(run: Measured) -> str:
 
 def _records(path: Path) -> Iterator[tuple[str, bytes]]:
     """Each record of a file or a folder, with its path inside the folder."""
+    if path.suffix.lower() == ".pdf":
+        raise InputError(f"{path} holds no records. Import the report's HTML, which does.")
     if not path.is_dir():
         yield "", read_bytes(path)
         return
     if not (files := record_files(path)):
         inside = [found for found in (*path.glob("*"), *path.glob("executed/*")) if record_files(found)]
+        inside += path.glob("report.html")
         raise InputError(f"There are no records in {path}. {f'Did you mean {some(sorted(inside))}?' if inside else ''}")
     yield from ((file.relative_to(path).as_posix(), read_bytes(file)) for file in files)
 

@@ -22,8 +22,9 @@ _WORD = re.compile(r""""([^"]*)"|'([^']*)'|([^\s='";]+)""")
 _PIECE = re.compile(r"""[^\s='";()&|`,:]+""")  # of a word, between the marks of a shell or a list
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _LOGIN = re.compile(r"(?<=://)[^\s/@]+(?=@)|(?<=[?&])(?i:[\w-]*(?:token|key|signature|credential))=[^\s&'\"]+")
+# A version of four numbers looks like an address.
 _ADDRESS = re.compile(
-    r"""(?P<kept> (?i:version|driver|firmware|cu\w+|\w*ccl|lib\w+|torch|==) [ :]* \d+(\.\d+){3} )  # looks like one
+    r"""(?P<kept> (?i:version|driver|firmware|cu\w+|\w*ccl|lib\w+|torch|rocm|hip|==) [ :]* \d+(\.\d+){3} )
     | \b \d{1,3}(\.\d{1,3}){3} \b | \b (GPU|MIG)-[0-9a-f-]{8,}""",
     re.VERBOSE,
 )
