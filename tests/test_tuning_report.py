@@ -95,6 +95,21 @@ def test_a_lead_within_the_noise_is_not_claimed(tmp_path):
     assert "too close to call" in said and "could be luck" in said and "fewer" not in said
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"winner": "random"}, "must be judged"),
+        ({"default_judged": [trial(DEFAULT, 1)]}, "must be judged"),
+        ({"baseline": [trial(DEFAULT, 0)]}, "at no cost"),
+        ({"baseline": [trial({"learning_rate": 0.1}, 1)]}, "batch_size is missing"),
+        ({"baseline": [trial(DEFAULT | {"learning_rate": "high"}, 1)]}, "learning_rate is missing, or not of the kind"),
+    ],
+)
+def test_a_record_that_contradicts_itself_is_refused(changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        study(**changes)
+
+
 def test_a_search_that_never_reached_the_target_does_not_vouch_for_the_default(tmp_path):
     record = study(winner="default")
     del record.strategies["bayesian"]

@@ -3,7 +3,10 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from segbench_lib.records._result import Amount, Environment, Share, Stored
+from pydantic import model_validator
+from typing_extensions import Self
+
+from segbench_lib.records._result import Amount, Count, Environment, OneOrMore, Share, Stored, Whole
 
 TUNING_FORMAT = 2
 STRATEGIES = ("grid", "random", "bayesian")
@@ -45,7 +48,7 @@ class Trial(Stored):
     """
 
     settings: dict[str, Setting]
-    seed: int
+    seed: Whole
     purpose: Purpose
     state: Literal["reached", "missed", "pruned", "failed"]
     cost: Amount | None
@@ -53,7 +56,7 @@ class Trial(Stored):
     best_miou: Share | None
     device_s: Amount
     device: str = ""
-    round: int = 0
+    round: Count = 0
     detail: str | None = None
     curve: list[tuple[Amount, Share]] = []  # the cost so far and the mIoU, at each validation
     lost_s: Amount = 0.0  # the part of device_s that went on interrupted attempts
@@ -85,7 +88,7 @@ class Range(Stored):
 
 class Round(Stored):
     space: dict[str, Range]
-    trials: int
+    trials: Count
     challenger: dict[str, Setting] | None
     gain: float | None  # against the incumbent, by the model unless the rule is "plain"
     detectable_gain: float | None
@@ -136,7 +139,7 @@ class TuningRecord(Stored):
     rule: Literal["confirmed", "plain"]
     target_miou: Share
     target_rule: str
-    max_epochs: int
+    max_epochs: OneOrMore
     space: dict[str, Range]
     default: dict[str, Setting]
     baseline: list[Trial]  # the default settings, trained in full to set the target
@@ -146,6 +149,20 @@ class TuningRecord(Stored):
     importances: list[Importance] = []
     interactions: list[Interaction] = []
     environments: dict[str, Environment] = {}  # where the trials ran
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.winner not in self.judged or any(len(trials) < 2 for trials in self.judged.values()):
+            raise ValueError("the winner, the default and each choice must be judged on two seeds or more")
+        trials = [*self.trials, *(trial for group in self.judged.values() for trial in group)]
+        if any(trial.state == "reached" and not trial.cost for trial in trials):
+            raise ValueError("a trial reached the target at no cost")
+        for name, span in self.space.items():
+            kind = str if span.choices and isinstance(span.choices[0], str) else (int, float)
+            values = [self.default.get(name), *(trial.settings.get(name) for trial in trials)]
+            if not all(isinstance(value, kind) for value in values):
+                raise ValueError(f"a trial's {name} is missing, or not of the kind that the space holds")
+        return self
 
     @property
     def judged(self) -> dict[str, list[Trial]]:
