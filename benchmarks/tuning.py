@@ -27,7 +27,7 @@ from segbench_lib.tuning._ledger import Ledger
 Problem = Surface | Table
 SHARES = {"fifth": 0.2, "tenth": 0.1}
 SAMPLERS = {"tpe": optuna.samplers.TPESampler, "gp": optuna.samplers.GPSampler}
-MOST_TRIALS = 100  # more than random search can pay for; the Bayesian search may end here, with time to spare
+MOST_TRIALS = 100  # on the larger grids a search ends here, with time to spare
 FIRST_FRESH = 4000  # lower numbers served to develop the method
 
 
