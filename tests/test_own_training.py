@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from segbench_lib import InputError, params
+from segbench_lib.models import build_model
 from segbench_lib.training._augment import Augmenter
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._losses import Loss, check_loss, class_weights
@@ -76,6 +77,17 @@ def test_each_layout_gives_the_plain_loss(layout, settings, plain_loss):
     found, wanted = loss(logits, loss.converted(labels)) / loss.mass(labels).sum(), plain_loss(logits, labels.long())
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(torch.autograd.grad(found, logits), torch.autograd.grad(wanted, logits))
+
+
+def test_the_recipe_for_a_compiler_gives_the_plain_labels_scores_and_gradient(cpu):
+    network, batch, found = build_model("unet", 3, 2), uneven_batch(), []
+    with_ties = torch.randint(3, (2, 5, 8, 8), generator=torch.Generator().manual_seed(0)).float()
+    for recipe in (cpu.reference(), cpu.reference().but(as_products=True, channels_last=True)):
+        engine = Engine(cpu, network, 3, params.Params(), recipe)
+        engine.backward(*batch)
+        found.append((engine.predict(batch[0]), *engine.tally.total(engine.team), engine.gradient()))
+        assert engine._predict.labels(with_ties).tolist() == with_ties.numpy().argmax(1).tolist()
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
 def test_a_network_with_a_3d_convolution_trains_channels_first(cpu):

@@ -35,10 +35,19 @@ class _Logits(nn.Module):
             heads = self.network.heads(images if self.recipe.channels_last else images.contiguous())
             return [enlarged(logits, images) for logits in (heads if self.network.training else heads[:1])]
 
+    def labels(self, logits: Tensor) -> Tensor:
+        """Each pixel's likeliest class, and the first of equals."""
+        if not self.recipe.as_products:
+            return logits.argmax(1)
+        # Compiled, this stays in vectors of floats, where an argmax carries 64-bit indices along.
+        last = logits.shape[1] - 1
+        classes = torch.arange(last + 1, dtype=torch.float32, device=logits.device).view(1, -1, 1, 1)
+        return torch.where(logits == logits.amax(1, keepdim=True), classes, last).amin(1).int()
+
 
 class _Predict(_Logits):
     def forward(self, images: Tensor) -> Tensor:
-        return self.heads(images)[0].argmax(1).byte()
+        return self.labels(self.heads(images)[0]).byte()
 
 
 class _Score(_Logits):
@@ -53,7 +62,7 @@ class _Score(_Logits):
         heads = self.heads(images)
         objective, loss_sum = self.loss.of_heads(heads, labels)
         logits = heads[0].detach()
-        confusion = self.device.confusion(labels.long(), logits.argmax(1), logits.shape[1])
+        confusion = self.device.confusion(labels.long(), self.labels(logits), logits.shape[1])
         return objective, loss_sum.detach(), confusion, logits
 
 
