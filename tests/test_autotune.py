@@ -176,3 +176,13 @@ def test_shared_memory_that_fills_later_ends_in_an_error_and_not_a_hang(cpu, gen
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
     with pytest.raises(RunError, match="ran out of shared memory"):
         load_a_batch(cpu, generated)
+
+
+def test_a_slow_spell_does_not_count_against_a_compiled_candidate(cpu, generated, tmp_path, monkeypatch):
+    """Each turn warms up and times the step, then the same for inference. Only the third is quiet."""
+    seconds = iter([time_s for slow in (3, 2, 1, 2, 2, 3) for time_s in (9, slow * 0.04, 9, slow * 0.01)])
+    monkeypatch.setattr(_recipes, "repeat_for", lambda *_, **__: [next(seconds)])
+    monkeypatch.setattr(cpu, "compile", lambda module, *_, **__: module)
+    network, settings = build_model("unet", len(generated.info.classes), 2), params.load("smoke", {}, tmp_path)
+    found = _recipes._Search(cpu, network, generated, settings, 1, lambda _: None)._measure(cpu.candidates(True)[0])
+    assert (found.step_ms, found.inference_ms) == pytest.approx((40, 10))

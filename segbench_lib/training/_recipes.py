@@ -30,6 +30,8 @@ NOISE = 1.02
 # On a CPU, compiling takes each run about two minutes and the search four more, and saves a sixth of the training.
 REPAYING_S = 900.0
 _SECONDS_EACH = 0.5
+# A CPU slows down for seconds at a time, and minutes lie between compiled candidates. Their quietest turn counts.
+_COMPILED_CPU_TURNS = 6
 _LOCK_WAIT_S = 3000  # within the hour that other cards of a team wait
 _REWRITE_WORDS = ("rewritten", "fused ReLU")
 
@@ -191,11 +193,14 @@ class _Search:
             return 1e3 * statistics.median(repeat_for(clock, work, _SECONDS_EACH, least=5, most=100))
 
         engine = Engine(device, self.network, len(dataset.info.classes), self.params, recipe)
-        engine.start_training()
-        step_ms = median_ms(lambda: engine.step(images, labels))
-        engine.start_evaluating()
         queries = images[: math.ceil(len(images) / self.params.accumulate)]
-        return Candidate(recipe=recipe, step_ms=step_ms, inference_ms=median_ms(lambda: engine.predict(queries)))
+        steps_ms, inferences_ms = [], []
+        for _ in range(_COMPILED_CPU_TURNS if device.kind == "cpu" and recipe.compiler else 1):
+            engine.start_training()
+            steps_ms.append(median_ms(lambda: engine.step(images, labels)))
+            engine.start_evaluating()
+            inferences_ms.append(median_ms(lambda: engine.predict(queries)))
+        return Candidate(recipe=recipe, step_ms=min(steps_ms), inference_ms=min(inferences_ms))
 
     def _key(self, recipes: list[Recipe]) -> str:
         params, info = self.params, self.dataset.info
