@@ -27,7 +27,7 @@ from segbench_lib.training._team import Team, team_size
 MARGIN = 1.05
 # Candidates that share stock's training step, or its inference, time this far from it by chance.
 NOISE = 1.02
-# On a CPU, compiling takes each run about two minutes and the search four more, and saves a sixth of the training.
+# On a CPU, compiling takes each run about two minutes and the search four more, and saves a quarter of training.
 REPAYING_S = 900.0
 _SECONDS_EACH = 0.5
 # A CPU slows down for seconds at a time, and minutes lie between compiled candidates. Their quietest turn counts.
