@@ -192,8 +192,9 @@ def test_commands_go_on_from_killed_work_in_the_releases_notebooks(project, here
 
     tuning = read(folder / "tuning.json")
     counted = tuning["baseline"] + [trial for found in tuning["strategies"].values() for trial in found["trials"]]
-    for path, content in trials.items():
-        assert path.read_bytes() == content and any(holds(trial, read(path)["trial"]) for trial in counted)
+    assert all(path.read_bytes() == content for path, content in trials.items())
+    trained = [found for path in trials if (found := read(path)["trial"])]  # a slot that was not needed is empty
+    assert trained and all(any(holds(trial, found) for trial in counted) for found in trained)
     assert len(tuning["strategies"]) == 3 and not any(folder.glob("superseded"))
     page = (project / "report" / "report.html").read_text()
     assert all(f'id="{name}"' in page for name in ("headline", "sweep-batch", "tuning"))
