@@ -95,7 +95,7 @@ def evidence_share(run: Any, epoch_s: float) -> float:
     rig, times_s = run._rig, []
     for _ in range(200):
         start = time.perf_counter()
-        rig._load(LoadWatch(rig._family))
+        run._monitor.load(LoadWatch(rig._family))
         times_s.append(time.perf_counter() - start)
     median_s = statistics.median(times_s)
     print(

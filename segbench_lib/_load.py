@@ -35,11 +35,11 @@ class LoadWatch:
 
     def __init__(self, family: Collection[int] = ()):
         """`family` holds the ids of further processes that belong to the run, such as its other ranks."""
-        self._family = {*family, *own_processes()}
-        self._start = _read_counters(self._family)
+        self.family = {*family, *own_processes()}
+        self._start = _read_counters(self.family)
 
     def stop(self, card_processes: int | None = None, card_clock_mhz: float | None = None) -> Load:
-        start, end = self._start, _read_counters(self._family)
+        start, end = self._start, _read_counters(self.family)
         seconds = end.at_s - start.at_s
         idle_s = _rise(start.idle_s, end.idle_s)
         stolen_s = _rise(start.stolen_s, end.stolen_s)

@@ -7,6 +7,7 @@ import sys
 import made_up
 import numpy as np
 import pytest
+from bs4 import BeautifulSoup
 from helpers import FORMATS, ROOT, read
 from made_up import GIB, Card, change, records
 from reading import load, said, tables, text
@@ -205,6 +206,31 @@ def test_a_recipe_that_is_none_of_its_candidates_claims_no_gain(tmp_path, undraw
     timed = [{"recipe": {"label": "stock"}, "step_ms": 2, "inference_ms": 1}]
     made = records([Card("Ash", 400, seeds=1, changes={"candidates": timed})])
     assert tables(analysis.setup(load(tmp_path, made)))["recipes"][1][-3:] == [1, "", ""]
+
+
+@pytest.mark.parametrize(
+    ("stock_signs", "chosen_signs", "outcome", "marks"),
+    [
+        ([], [], "passed", 0),
+        (None, None, "not checked", 0),
+        ([], BUSY["signs"], "passed", 6),
+        (BUSY["signs"], [], "", 8),
+    ],
+)
+def test_a_choice_made_on_a_busy_machine_is_flagged(tmp_path, undrawn, stock_signs, chosen_signs, outcome, marks):
+    """Only a loser can have been wronged, but either side of a gain puts it in doubt."""
+    timed = [
+        {"recipe": {"label": "stock"}, "step_ms": 3, "inference_ms": 2, "signs": stock_signs},
+        {"recipe": {"label": "ours"}, "step_ms": 2, "inference_ms": 1, "signs": chosen_signs},
+    ]
+    evidence = load(tmp_path, records([Card("Ash", 400, changes={"candidates": timed, "recipe.label": "ours"})]))
+    if outcome:
+        assert [row[2] for row in tables(analysis.checks(evidence))["checks"] if "autotuning" in row[0]] == [outcome]
+    else:
+        assert tainted(evidence) == {"disturbed autotuning": WALL | {"step", "inference"}}
+        assert "every timing of 1 candidate that lost" in text(analysis.checks(evidence))
+    cells = BeautifulSoup(analysis.setup(evidence).markup, "html.parser").select("td")
+    assert sum("†" in cell.text for cell in cells) == marks
 
 
 def test_the_notebook_builds_the_same_parts_as_the_sections_do_alone(tmp_path, monkeypatch, undrawn):

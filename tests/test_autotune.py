@@ -14,7 +14,7 @@ from torch._inductor.exc import TritonMissing
 from segbench_lib import InputError, RunError, params
 from segbench_lib._files import write_json
 from segbench_lib.models import build_model
-from segbench_lib.records._result import Candidate, Recipe
+from segbench_lib.records._result import Candidate, Load, Recipe
 from segbench_lib.training import _feeds, _recipes
 from segbench_lib.training._failures import explained
 from segbench_lib.training._team import Team
@@ -178,11 +178,25 @@ def test_shared_memory_that_fills_later_ends_in_an_error_and_not_a_hang(cpu, gen
         load_a_batch(cpu, generated)
 
 
-def test_a_slow_spell_does_not_count_against_a_compiled_candidate(cpu, generated, tmp_path, monkeypatch):
-    """Each turn warms up and times the step, then the same for inference. Only the third is quiet."""
-    seconds = iter([time_s for slow in (3, 2, 1, 2, 2, 3) for time_s in (9, slow * 0.04, 9, slow * 0.01)])
-    monkeypatch.setattr(_recipes, "repeat_for", lambda *_, **__: [next(seconds)])
+@pytest.mark.parametrize(
+    ("is_compiled", "slowdowns", "busy_turns", "expected"),
+    [
+        (True, (3, 2, 1, 2, 2, 3), 0, (40, 10, [])),  # a slow spell that leaves no sign
+        (False, (2,), 0, (80, 20, [])),
+        (False, (3, 1), 1, (40, 10, [])),
+        (False, (3, 2, 3), 3, (80, 20, ["steal time"])),
+    ],
+)
+def test_a_candidates_quietest_turn_counts(
+    cpu, generated, tmp_path, monkeypatch, is_compiled, slowdowns, busy_turns, expected
+):
+    """Each turn warms up and times the step, then does the same for inference."""
+    seconds = [time_s for slow in slowdowns for time_s in (9, slow * 0.04, 9, slow * 0.01)]
+    loads = iter([Load(signs=["steal time"])] * 2 * busy_turns)
+    monkeypatch.setattr(_recipes, "repeat_for", lambda *_, **__: [seconds.pop(0)])
+    monkeypatch.setattr(_recipes.Monitor, "load", lambda *_: next(loads, Load()))
     monkeypatch.setattr(cpu, "compile", lambda module, *_, **__: module)
     network, settings = build_model("unet", len(generated.info.classes), 2), params.load("smoke", {}, tmp_path)
-    found = _recipes._Search(cpu, network, generated, settings, 1, lambda _: None)._measure(cpu.candidates(True)[0])
-    assert (found.step_ms, found.inference_ms) == pytest.approx((40, 10))
+    search = _recipes._Search(cpu, network, generated, settings, 1, lambda _: None)
+    found = search._measure(cpu.candidates(is_compiled)[0])
+    assert (round(found.step_ms), round(found.inference_ms), found.signs) == expected and not seconds

@@ -7,12 +7,12 @@ import torch
 from helpers import STAND_INS, read, sets
 
 from segbench_lib import analysis
-from segbench_lib.pipeline._ranks import _free_port
+from segbench_lib.pipeline._ranks import free_port
 
 
 def test_two_processes_give_one_processs_scores_and_gradients(generated, tmp_path):
     """The two are started as separate nodes, which is how Slurm jobs start them."""
-    script, port = [STAND_INS / "two_ranks.py", generated.folder], _free_port()
+    script, port = [STAND_INS / "two_ranks.py", generated.folder], free_port()
     torchrun = [
         sys.executable,
         "-m",

@@ -18,7 +18,7 @@ from segbench_lib import InputError, RunError, analysis, params
 from segbench_lib.analysis import _screening
 from segbench_lib.analysis._statistics import difference
 from segbench_lib.cli import main
-from segbench_lib.pipeline import _commands, _devices, _pace, _screen
+from segbench_lib.pipeline import _commands, _devices, _screen
 from segbench_lib.pipeline._forecast import Forecast
 from segbench_lib.pipeline._notebook import OutOfTime, execute
 from segbench_lib.records._keys import screen_key
@@ -341,12 +341,3 @@ def test_a_sweep_and_a_search_by_hand(tmp_path, monkeypatch):
     tune = {"tune.strategies": "random", "tune.trials": 4, "tune.max_epochs": 2, "target_miou": 0.5}
     # Four trials, and five seeds each for the default and the winner; an epoch has four validations.
     assert foretell(tmp_path, ["tune"], **tune)["forecast_s"] == pytest.approx(60 + 14 * 2 * (101.8 + 4 * 5.45))
-
-
-def test_the_forecast_assumes_what_training_does():
-    from segbench_lib.analysis import _cameras
-    from segbench_lib.training import _feeds, _probes, _sweep_plan
-
-    assert (_probes.LEAST_QUERIES[50], _probes.LEAST_QUERIES) == (_pace.LEAST_QUERIES, _cameras.LEAST_FRAMES)
-    assert (_pace.MOST_QUERIES, _pace.WARM_UP_QUERIES) == (_probes.MOST_QUERIES, _probes.WARM_UP_QUERIES)
-    assert (_pace.RESIDENT_SHARE, _pace._SWEEP_LARGEST_BATCH) == (_feeds.RESIDENT_SHARE, _sweep_plan._LARGEST_BATCH)

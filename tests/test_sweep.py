@@ -7,8 +7,10 @@ from segbench_lib import InputError, analysis, params, training
 from segbench_lib.cli import main
 from segbench_lib.data._png_crops import PngCrops
 from segbench_lib.pipeline import _commands, _devices
+from segbench_lib.records import Load
 from segbench_lib.records._folder import read_record
 from segbench_lib.records._sweep import SweepRecord
+from segbench_lib.training._monitor import Monitor
 from segbench_lib.training._sweep_plan import plan
 
 
@@ -116,6 +118,17 @@ def test_the_answers_follow_from_the_points():
     assert "PNG files.  The host is the limit" in said(
         record, "input"
     ) and "store.  The device is the limit, with 1 worker" in said(record, "input")
+
+
+def test_a_disturbed_point_is_marked_and_its_answer_doubted(cpu, tmp_path, monkeypatch):
+    loads = iter([Load(), Load(), Load(signs=["steal time"])])  # training and inference of one point, then the next
+    monkeypatch.setattr(Monitor, "load", lambda *_: next(loads, Load()))
+    record = start(cpu, tmp_path).measure("batch")
+    assert [point.signs for point in record.points] == [[], ["steal time"], [], []]
+    words = " ".join(said(record, "batch").split())
+    assert "disturbed 1 of these 4 points (steal time)" in words and words.count("so do not rely on this") == 1
+    rows = BeautifulSoup(analysis.show_sweep(record, "batch").markup, "html.parser").select("tbody tr")
+    assert ["†" in row.text for row in rows] == [False, True, False, False]
 
 
 def test_png_files_and_the_store_give_the_same_crops(generated):

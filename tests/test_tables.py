@@ -159,7 +159,7 @@ EXPECTED = {
         "Training over stock": 2, "Inference over stock": 1.5, "Outcome": "chosen"}),
     "flags": (0, {"Check": "leakage", "Runs": f"{PAIR} (seed 3)",
         "Finding": "50% of test frames have a near-duplicate in training.", "Taints": "quality scores"}),
-    "checks": (6, {"Check": "leakage",
+    "checks": (7, {"Check": "leakage",
         "Looks for": "Test images overlap or nearly repeat training ones, so every entrant's scores are too kind.",
         "Outcome": "flagged in 1 of 12"}),
     "quality": (0, {"Run": REFERENCE, "Pixel accuracy": 250 / 300, "Test mIoU": MIOU,

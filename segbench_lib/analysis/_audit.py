@@ -18,7 +18,7 @@ _HISTORY_KEYS = {"loss": "loss", "pixel_accuracy": "acc", "mean_iou": "iou", "f1
 # What the study did not measure, so that the rules which read it are not checked.
 _UNKNOWN = ["window_samples_per_s", "stated_samples_per_s", "matrix_tflops", "stated_mean_iou", "slowed_by", "warm_ups"]
 _UNKNOWN += ["inference_slack", "test_pixels_in_train", "test_frames_near_train", "mapped_gib", "output_error"]
-_UNKNOWN += ["trails_by", "to_targets_s"]
+_UNKNOWN += ["trails_by", "to_targets_s", "disturbed_losers"]
 # The columns of its tables, under a column of measured runs whose checks they share.
 _TAINTED_LIKE = {
     "train_samples_per_s": ["train_samples_per_s", "total_training_time_sec", "avg_epoch_time_sec"],

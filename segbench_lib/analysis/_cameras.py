@@ -9,10 +9,9 @@ import pandas as pd
 
 from segbench_lib.analysis._pooling import Taints, grouped
 from segbench_lib.analysis._read import frame
-from segbench_lib.records import Measured
+from segbench_lib.records import LEAST_QUERIES, Measured
 
 ASKED = ["frame_size", "fps", "deadline_ms", "cameras"]
-LEAST_FRAMES = {50: 10, 90: 64, 99: 662}  # for each percentile, as for single queries
 _OF_OTHER_PROBES = ("disturbed", "unsteady")
 
 
@@ -40,7 +39,7 @@ def pooled(probes: pd.DataFrame, results: pd.DataFrame, taints: Taints) -> list[
         figures = {
             **{
                 f"p{percent}_ms": np.percentile(latencies_ms, percent) if len(latencies_ms) >= least else np.nan
-                for percent, least in LEAST_FRAMES.items()
+                for percent, least in LEAST_QUERIES.items()
             },
             "worst_ms": latencies_ms.max(),
             "missed_share": found.missed.sum() / found.frames.sum(),

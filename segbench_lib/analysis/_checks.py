@@ -60,6 +60,7 @@ RULES = {
     "busy_run": Rule("disturbed", "slow", ("target",), _signs("training_signs")),
     "busy_steps": Rule("disturbed", "retime", ("step",), _signs("step_signs")),
     "busy_queries": Rule("disturbed", "retime", ("inference",), _signs("inference_signs")),
+    "busy_search": Rule("disturbed autotuning", "mark", (*WALL, "step", "inference"), lambda r: r.doubted_losers),
     "slow_epochs": Rule("unsteady", "slow", (*WALL, "energy"), lambda r: r.unexplained_training, UNSTEADY_FROM),
     "slow_queries": Rule("unsteady", "slow", ("inference",), lambda r: r.unexplained_inference, UNSTEADY_FROM),
     "starved": Rule("host-bound", "slow", (*WALL, "energy"), lambda r: 1 / r.fed_share, 1 / HOST_BOUND_BELOW),
@@ -101,6 +102,8 @@ def add_facts(runs: pd.DataFrame) -> pd.DataFrame:
         "step_over_wall": (runs.step_samples_per_s / runs.train_samples_per_s).mask(has_window),
         "unexplained_training": runs.slowed_by.where(runs.training_signs.map(len) == 0),
         "unexplained_inference": runs.inference_slack.where(runs.inference_signs.map(len) == 0),
+        # A retiming runs the same choice, without having made it.
+        "doubted_losers": runs.disturbed_losers.groupby(runs.entrant).transform("max"),
         "shared_test_crops": leaked.where(is_trained),
         "near_test_frames": runs.test_frames_near_train.where(is_trained & ~(leaked > 0)),
         # What any training step must hold at once: the weights, the logits, and each batch norm's input.

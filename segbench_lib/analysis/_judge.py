@@ -76,17 +76,8 @@ class Side:
         slack = np.log([run[asked.slack] if asked.slack else 1 for run in pool.used])
         self.ceiling = self.seen + slack
         self.trouble = [check for check, effect in pool.checks.items() if effect in ("retime", "slow")]
-        if (
-            not self.trouble and len(slack) and slack.mean() > 0.01
-        ):  # too mild for a flag, but it can decide a close race
-            causes = (
-                {"lacks_bare_step": "no step probe", "is_starved": "host-bound"}
-                if asked.slack == "training_slack"
-                else {}
-            )
-            self.trouble = [
-                next((cause for key, cause in causes.items() if any(run[key] for run in pool.used)), "unsteady")
-            ]
+        if not self.trouble and len(slack) and slack.mean() > 0.01:
+            self.trouble = [_mild_trouble(asked, pool.used)]
         self.lone_sd = asked.lone_sd * (2 if self.info["is_cpu"] else 1)
         self.is_paired = question == "time_to_target"
         self.misses = sum(math.isinf(run["to_target_s"]) for run in pool.used) if self.is_paired else 0
@@ -281,6 +272,12 @@ class Judge:
 
 def is_small(run: Run) -> bool:
     return bool(run["train_flops"] * run["step_batch"] < SMALL_STEP_FLOPS)
+
+
+def _mild_trouble(asked: Question, runs: Sequence[Run]) -> str:
+    """It is too mild for a flag, but can decide a close race."""
+    causes = {"lacks_bare_step": "no step probe", "is_starved": "host-bound"} if asked.slack == "training_slack" else {}
+    return next((cause for key, cause in causes.items() if any(run[key] for run in runs)), "unsteady")
 
 
 def _can_be_spared(side: Side, usable: list[Side]) -> bool:

@@ -152,11 +152,18 @@ def _identity(record: Measured) -> Row:
         "release": record.environment.versions.get("segbench", "unknown"),
         "commit": record.environment.commit,
         "in_effect": record.recipe.model_dump(),
+        "disturbed_losers": _disturbed_losers(record),
         "precision_used": record.recipe.precision,
         "switches": record.environment.switches,
         **{key: record.params.get(key, default) for key, default in (TRAINING | MEASURING).items()},
         "notes": record.notes,
     }
+
+
+def _disturbed_losers(record: Measured) -> int | None:
+    """Candidates of `tuned` that might have won on a quiet machine."""
+    losers = [one for one in record.candidates if one.step_ms and one.recipe.label != record.recipe.label]
+    return None if any(one.signs is None for one in losers) else sum(bool(one.signs) for one in losers)
 
 
 def _work(record: Measured) -> Row:

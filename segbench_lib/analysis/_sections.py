@@ -5,7 +5,6 @@ part stands in its place, and any other follows the section.
 """
 
 import json
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +17,15 @@ from segbench_lib.analysis._judge import is_small
 from segbench_lib.analysis._markup import Html, render
 from segbench_lib.analysis._pooling import summarise
 from segbench_lib.analysis._read import PARTS
-from segbench_lib.records import Failure, Measured, SweepRecord, TuningRecord, pack_bundle, shared_settings
+from segbench_lib.records import (
+    Failure,
+    Measured,
+    SweepRecord,
+    TuningRecord,
+    fastest_stock,
+    pack_bundle,
+    shared_settings,
+)
 
 VERDICTS_FORMAT = 1
 MOST_DRAWN = 3  # experiments that get a verdict box and figures; the rest appear in the tables
@@ -212,18 +219,19 @@ def _flagged(evidence: Evidence) -> list[pd.DataFrame]:
 
 def _candidates(record: Measured) -> list[dict[str, Any]]:
     """What autotuning timed, each against the fastest of the stock settings."""
-    rows: list[dict[str, Any]] = [
-        {"label": one.recipe.label, "problem": one.problem, "is_chosen": one.recipe.label == record.recipe.label}
-        | {"step_ms": one.step_ms or math.nan, "inference_ms": one.inference_ms or math.nan}
-        for one in record.candidates
-    ]
-    stocks = [(row["step_ms"], row["inference_ms"]) for row in rows if row["label"].startswith("stock")]
-    working = (times for times in stocks if math.prod(times) > 0)
-    step_ms, inference_ms = min(working, key=math.prod, default=(math.nan, math.nan))
-    return [
-        row | {"training_gain": step_ms / row["step_ms"], "inference_gain": inference_ms / row["inference_ms"]}
-        for row in rows
-    ]
+    stock = fastest_stock(record.candidates)
+    is_stock_disturbed = any(one.signs for one in record.candidates if one.recipe.is_stock)
+    rows = []
+    for one in record.candidates:
+        row: dict[str, Any] = {"label": one.recipe.label, "problem": one.problem}
+        row["is_chosen"] = one.recipe.label == record.recipe.label
+        for time, gain in (("step_ms", "training_gain"), ("inference_ms", "inference_gain")):
+            own_ms, stock_ms = getattr(one, time), getattr(stock, time, None)
+            row |= {time: own_ms, gain: own_ms and stock_ms and stock_ms / own_ms}
+            row[f"{time}_flags"] = ("disturbed",) if one.signs else ()
+            row[f"{gain}_flags"] = ("disturbed",) if one.signs or is_stock_disturbed else ()
+        rows.append(row)
+    return rows
 
 
 def _class_ious(evidence: Evidence, experiment: str) -> pd.DataFrame:

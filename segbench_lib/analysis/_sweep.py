@@ -41,6 +41,7 @@ def with_rates(points: pd.DataFrame) -> pd.DataFrame:
             rates = 1e3 * point["batch_size"] / np.array(point[column] or [np.nan])
             point |= {name: np.exp(np.log(rates).mean()), f"{name}_min": rates.min(), f"{name}_max": rates.max()}
             point[f"{name}_spread"] = (rates.max() - rates.min()) / 2 / point[name]
+        point |= {f"{name}_flags": _disturbance(point) for name in (*_RATES, "latency_ms", "share")}
         point["latency_ms"] = 1e3 * point["batch_size"] / point["inference"]
         point["kilopixels"] = point["height"] * point["crop_width"] / 1e3
         point["train_gflop"] = point["train_flops"] / 1e9
@@ -72,7 +73,8 @@ def with_gains(points: pd.DataFrame) -> list[dict[str, Any]]:
             gain = _statistics.Interval()
             if base and base[column] and point[column]:
                 gain = _statistics.difference(np.log(base[column]), np.log(point[column])).exp()
-            point |= {name: gain.value, f"{name}_low": gain.low, f"{name}_high": gain.high, f"{name}_flags": flags}
+            point |= {name: gain.value, f"{name}_low": gain.low, f"{name}_high": gain.high}
+            point[f"{name}_flags"] = flags + _disturbance(point, base or point)
         point |= {"output_error_flags": flags, "gradient_error_flags": flags}
         point["against"] = base["label"] if base else ""
     return list(rows.values())
@@ -87,6 +89,10 @@ def with_shares(points: pd.DataFrame) -> pd.DataFrame | None:
     return points.assign(
         fed=points.fed.fillna(points.training), fed_spread=points.fed_spread.fillna(points.training_spread)
     )
+
+
+def _disturbance(*points: dict[str, Any]) -> tuple[str, ...]:
+    return ("disturbed",) if any(point["signs"] for point in points) else ()
 
 
 def _curves(points: pd.DataFrame, part: Part) -> list[Any]:

@@ -7,10 +7,8 @@ from segbench_lib.devices._open import BACKENDS, find, open_device
 
 if TYPE_CHECKING:
     from segbench_lib.devices._cpu import processor_name
-    from segbench_lib.devices._device import STOCK, Device, Meter, NoMeter, conv_relu, tool_output
+    from segbench_lib.devices._device import Device, Meter, NoMeter, conv_relu, tool_output
 else:
-    __getattr__ = on_first_use(
-        __name__, _cpu="processor_name", _device="Device Meter NoMeter STOCK conv_relu tool_output"
-    )
+    __getattr__ = on_first_use(__name__, _cpu="processor_name", _device="Device Meter NoMeter conv_relu tool_output")
 
 __all__ = ["open_device"]

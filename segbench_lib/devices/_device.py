@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Precision, Recipe
 
-STOCK = "stock"  # the label of the candidate that follows the vendor's guide and nothing else
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _OWN_CACHE = "segbench-compiled-"
 

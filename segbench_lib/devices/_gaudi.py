@@ -15,19 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from segbench_lib._errors import InputError
-from segbench_lib.devices._device import (
-    STOCK,
-    Device,
-    Found,
-    MemoryUse,
-    Meter,
-    NoMeter,
-    is_on_bus,
-    local_rank,
-    tool_output,
-)
+from segbench_lib.devices._device import Device, Found, MemoryUse, Meter, NoMeter, is_on_bus, local_rank, tool_output
 from segbench_lib.params import TrainingSettings
-from segbench_lib.records import Recipe
+from segbench_lib.records import STOCK, Recipe
 
 _BRIDGE = "habana_frameworks.torch"
 _PCI_VENDOR = 0x1DA3

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from segbench_lib.devices._device import STOCK, Device, Found, MemoryUse, is_on_bus, local_rank
-from segbench_lib.records import Precision, Recipe
+from segbench_lib.devices._device import Device, Found, MemoryUse, is_on_bus, local_rank
+from segbench_lib.records import STOCK, Precision, Recipe
 
 _NO_POOL = (0, 0)
 

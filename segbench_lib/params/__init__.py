@@ -1,5 +1,6 @@
 """Typed settings, read from a profile and checked before any work starts."""
 
+from segbench_lib.params._derived import check_tuning, grid_points, swept_batch_sizes, swept_crops, trial_epochs
 from segbench_lib.params._hardware import CARD_SLICE, HardwareTable, Price, read_hardware
 from segbench_lib.params._load import (
     IMPORTED_TABLE,
@@ -16,7 +17,6 @@ from segbench_lib.params._saved import load_saved, save_settings, saved_settings
 from segbench_lib.params._schema import DataSettings, MeasuringSettings, Params, TrainingSettings
 from segbench_lib.params._sections import Cameras, Environment, Job
 from segbench_lib.params._tune import Tune
-from segbench_lib.params._tune_check import check_tuning
 from segbench_lib.params._types import HUB, HUB_NAME, MachineName
 
 __all__ = ["Params", "from_notebook", "load"]

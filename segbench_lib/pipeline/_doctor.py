@@ -20,7 +20,7 @@ from segbench_lib._units import plural
 from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import look_for
 from segbench_lib.pipeline._environments import python_command
-from segbench_lib.pipeline._ranks import _free_port
+from segbench_lib.pipeline._ranks import free_port
 from segbench_lib.records import Scrubber, utc_now
 
 DOCTOR_FORMAT = 1
@@ -165,7 +165,7 @@ class _Examination:
 
 def _team_variables() -> list[dict[str, str]]:
     """What torchrun would set for two processes on this host."""
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     shared["GLOO_SOCKET_IFNAME"] = "lo" if psutil.LINUX else "lo0"
     return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
 

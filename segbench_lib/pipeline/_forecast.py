@@ -11,23 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError, some
-from segbench_lib._files import digest
 from segbench_lib._units import duration, number, plural
 from segbench_lib.data import HELD_OUT, Dataset, find_pairs, locate, prepare, registered
 from segbench_lib.params import Params, read_hardware
 from segbench_lib.pipeline import _changes, _reruns, _tune
 from segbench_lib.pipeline._devices import Findings
-from segbench_lib.pipeline._pace import (
-    SCREENING_CLASSES,
-    Overheads,
-    Pace,
-    Size,
-    crops_at_once,
-    read_overheads,
-    screenings,
-)
+from segbench_lib.pipeline._pace import Overheads, Pace, Size, crops_at_once, read_overheads, screenings
 from segbench_lib.pipeline._plan import plan
-from segbench_lib.records import TRAIN, Failure, Launch, device_slug, read_if_sound, run_key, screen_key, screen_name
+from segbench_lib.records import (
+    STUDY_CLASSES,
+    TRAIN,
+    Failure,
+    Launch,
+    checkpoints_id,
+    device_slug,
+    read_if_sound,
+    run_key,
+    screen_key,
+    screen_name,
+)
 
 FORECAST_FORMAT = 1
 GIB = 2**30
@@ -269,7 +271,7 @@ def _rehearse(params: Params, stages: list[str], devices: Findings, redo: bool) 
         found = _Standing(None if stages == ["sweep"] else _size(params, dataset))
         copy = params.changed(workdir=Path(scratch))
         _copy_records(params.results_folder, copy.results_folder)
-        _changes.watch_models(copy, TRAIN, params.models, SCREENING_CLASSES, next(iter(devices)))
+        _changes.watch_models(copy, TRAIN, params.models, STUDY_CLASSES, next(iter(devices)))
         found.screen_keys = {model: screen_key(copy.changed(model=model)) for model in params.models}
         if redo:
             return found
@@ -332,11 +334,9 @@ def _copy_records(folder: Path, target: Path) -> None:
 def _epochs_done(params: Params, folder: Path, dataset: Dataset, devices: Findings) -> dict[str, int]:
     done = {}
     for run in plan(params, devices):
-        key, found = (
-            run_key(params.changed(model=run.model or params.model), dataset.info.fingerprint),
-            devices[run.device],
-        )
-        setting = digest(key, run.cards, found.get("hardware"), found.get("torch"))
+        key = run_key(params.changed(model=run.model or params.model), dataset.info.fingerprint)
+        found = devices[run.device]
+        setting = checkpoints_id(key, run.cards, found.get("hardware"), found.get("torch"))
         numbers = [path.stem.removeprefix("epoch_") for path in folder.glob(f"checkpoints/{run.name}-{setting}/*.pt")]
         done[run.name] = max((int(number) for number in numbers if number.isdecimal()), default=0)
     return done

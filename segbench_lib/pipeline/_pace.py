@@ -9,17 +9,20 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeFloat
 
-from segbench_lib.params import Params
-from segbench_lib.records import Launch, Planning, Stored, read_if_sound
+from segbench_lib.params import Params, grid_points, swept_batch_sizes, swept_crops, trial_epochs
+from segbench_lib.records import (
+    LEAST_QUERIES,
+    MOST_QUERIES,
+    RESIDENT_SHARE,
+    WARM_UP_QUERIES,
+    Launch,
+    Planning,
+    Stored,
+    read_if_sound,
+)
 
-# As the training package has them. The pipeline cannot import it, so a test compares the two.
-LEAST_QUERIES, MOST_QUERIES, WARM_UP_QUERIES = 10, 1000, 10
-RESIDENT_SHARE = 0.25
 _CANDIDATES = 4
-_SWEEP_LARGEST_BATCH = {"cpu": 64, "accelerator": 512}
-_SWEEP_SCALES = (0.5, 1, 1.5, 2)
 _SWEEP_CHANGES = 7  # of precision, layout and so on
-SCREENING_CLASSES = 20  # of the generated frames
 OVERHEADS_FORMAT = 1
 OVERHEADS = Path("screening", "overheads.json")
 
@@ -81,13 +84,9 @@ class Pace:
     def sweep_s(self, params: Params, is_tuned: bool) -> float:
         """This recipe's points, each as a multiple of a step's work. Compiling for new shapes is not counted."""
         sweep, kind = params.sweep, self.launches[0].environment.kind
-        largest = sweep.max_batch_size or _SWEEP_LARGEST_BATCH[kind]
-        batches = sweep.batch_sizes or {2**power for power in range(largest.bit_length())} | {params.batch_size}
-        pixels = [math.prod(map(int, text.split("x"))) for text in sweep.resolutions or ()]
         multiples = {
-            "batch": [size / params.batch_size for size in batches],
-            "resolution": [count / params.crop_height / params.crop_width for count in pixels]
-            or [scale**2 for scale in _SWEEP_SCALES],
+            "batch": [size / params.batch_size for size in swept_batch_sizes(params, kind)],
+            "resolution": [math.prod(crop) / params.crop_height / params.crop_width for crop in swept_crops(params)],
             "models": [1.0] * len({params.model, *sweep.models}),
             "steps": [] if is_tuned else [1.0] * _SWEEP_CHANGES,
             # A feed is timed for about three times as many steps as a bare point.
@@ -106,8 +105,8 @@ class Pace:
         """If every trial ran to its last epoch. Most stop well before."""
         tune = params.tune
         epoch_s = self._epoch_s(size, validations=tune.evaluations_per_epoch)
-        trial_s = (tune.max_epochs or math.ceil(params.epochs * 4 / 3)) * epoch_s
-        grid = math.prod(len(span.choices or ()) or span.grid_points for span in tune.space.values())
+        trial_s = trial_epochs(params) * epoch_s
+        grid = grid_points(params)
         trials = {"grid": min(grid, tune.grid_trials or grid), "random": tune.trials, "bayesian": tune.trials}
         budget_s = 3600 * (tune.device_hours or math.inf) + trial_s
         searches_s = sum(min(budget_s, trials[name] * trial_s) for name in tune.strategies)
@@ -167,5 +166,5 @@ def _queries_s(launch: Launch, latency_seconds: float) -> float:
     for probe in launch.inference:
         query_s = probe.batch_size / probe.samples_per_s
         total_s += min(WARM_UP_QUERIES * query_s, latency_seconds / 5)
-        total_s += min(MOST_QUERIES * query_s, max(LEAST_QUERIES * query_s, latency_seconds))
+        total_s += min(MOST_QUERIES * query_s, max(LEAST_QUERIES[50] * query_s, latency_seconds))
     return total_s

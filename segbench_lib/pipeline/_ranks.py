@@ -39,7 +39,7 @@ def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, A
         command = [
             *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={run.cards // nodes.count}"),
             *(f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}", f"--master-addr={nodes.first_host}"),
-            *(f"--master-port={nodes.port or _free_port()}", "-m", __name__, folder),
+            *(f"--master-port={nodes.port or free_port()}", "-m", __name__, folder),
         ]
         variables = {"OMP_NUM_THREADS": "1", "PT_HPU_AUTOLOAD": "0"}  # what torchrun would set, with a warning
         if nodes.first_host == "127.0.0.1":
@@ -61,7 +61,7 @@ def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, A
             raise RunError(f"torchrun ended with status {process.returncode}; its messages are in {log.name}.")
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

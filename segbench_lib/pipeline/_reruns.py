@@ -16,6 +16,7 @@ from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._plan import Planned, plan
 from segbench_lib.pipeline._shelf import Item, Shelf, retimings
 from segbench_lib.records import (
+    STUDY_CLASSES,
     SWEEP,
     TRAIN,
     TUNE,
@@ -37,8 +38,6 @@ from segbench_lib.records import (
     sweep_basis,
     tuning_basis,
 )
-
-_SWEEP_CLASSES = 20
 
 
 def settle_runs(params: Params, dataset: Dataset, devices: Findings, redo: bool = False) -> None:
@@ -77,7 +76,7 @@ def keep_baselines(params: Params, dataset: Dataset, devices: Findings) -> None:
 
 
 def watch_sweep_models(params: Params, device: str) -> None:
-    _changes.watch_models(params, SWEEP, [params.model, *params.sweep.models], _SWEEP_CLASSES, device)
+    _changes.watch_models(params, SWEEP, [params.model, *params.sweep.models], STUDY_CLASSES, device)
 
 
 def settle_sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False) -> None:

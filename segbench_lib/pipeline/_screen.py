@@ -14,10 +14,11 @@ from segbench_lib.pipeline import _changes, _stages
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import OutOfTime, execute
-from segbench_lib.pipeline._pace import OVERHEADS, SCREENING_CLASSES, Overheads, read_overheads, screenings
+from segbench_lib.pipeline._pace import OVERHEADS, Overheads, read_overheads, screenings
 from segbench_lib.pipeline._render import render
 from segbench_lib.records import (
     SCREEN,
+    STUDY_CLASSES,
     TRAIN,
     Launch,
     code_digest,
@@ -84,7 +85,7 @@ class Screen:
     def run(self, is_settled: IsSettled, redo: bool = False) -> bool:
         """Launch, report, and say what was left out. False where an entrant has no figures."""
         since = utc_now()
-        _changes.watch_models(self._params, TRAIN, self._params.models, SCREENING_CLASSES, self._entrants[0].device)
+        _changes.watch_models(self._params, TRAIN, self._params.models, STUDY_CLASSES, self._entrants[0].device)
         self._set_aside_earlier(redo)
         rounds, settled = 0, False
         while not settled and self._round(rounds):

@@ -8,7 +8,15 @@ from segbench_lib._errors import some
 from segbench_lib._files import digest
 from segbench_lib.pipeline import _changes
 from segbench_lib.pipeline._changes import Facts, finished_at
-from segbench_lib.records import Result, SweepRecord, device_slug, new_superseded, read_if_sound, set_aside
+from segbench_lib.records import (
+    Result,
+    SweepRecord,
+    checkpoints_id_of,
+    device_slug,
+    new_superseded,
+    read_if_sound,
+    set_aside,
+)
 
 _REDONE = "-redone"
 _NAMING_FACTS = ("the hardware", "torch")
@@ -122,7 +130,7 @@ class Shelf:
     def _set_aside_unfinished(self, item: Item, facts: Facts) -> None:
         """Checkpoints and autotuning are named by card and torch alone, so a new driver would inherit them."""
         if isinstance(item.record, Result) and all(facts.get(name) == item.facts.get(name) for name in _NAMING_FACTS):
-            device, ending = device_slug(item.device), _checkpoint_id(item.record)
+            device, ending = device_slug(item.device), checkpoints_id_of(item.record)
             begun = {path.parent for path in self.folder.glob(f"checkpoints/*{device}_*-{ending}/epoch_*.pt")}
             set_aside(self.folder / "checkpoints" / f"candidates-{device}-{ending}.json", *begun)
 
@@ -157,16 +165,11 @@ def _move(record: Path, target: Path, with_weights: bool = False) -> None:
         if path.name.startswith((f"02_train_{old}_retimed", f"02_train_{old}_rank")):
             files.append(path)
     if with_weights and record.name.startswith("results_") and (result := read_if_sound(record, Result)):
-        files.append(record.parent / "checkpoints" / f"{old}-{_checkpoint_id(result)}")
+        files.append(record.parent / "checkpoints" / f"{old}-{checkpoints_id_of(result)}")
     for path in files:
         _rename(path, target.parent / path.relative_to(record.parent).with_name(path.name.replace(old, new, 1)))
     _rename(record, target)
     _remove_if_empty(record.parent / "checkpoints", record.parent)
-
-
-def _checkpoint_id(record: Result) -> str:
-    made_on = record.environment
-    return digest(record.run.key, record.run.cards, made_on.hardware, made_on.versions.get("torch"))
 
 
 def _rename(path: Path, target: Path) -> None:

@@ -6,6 +6,8 @@ from segbench_lib._lazy import on_first_use
 from segbench_lib.records._bundle import PARTS_TYPE, pack_bundle, shared_settings
 from segbench_lib.records._folder import (
     Contents,
+    checkpoints_id,
+    checkpoints_id_of,
     device_slug,
     is_baseline,
     new_superseded,
@@ -42,11 +44,19 @@ from segbench_lib.records._keys import (
     tuning_basis,
     tuning_key,
 )
+from segbench_lib.records._method import (
+    LEAST_QUERIES,
+    MOST_QUERIES,
+    RESIDENT_SHARE,
+    STOCK,
+    STUDY_CLASSES,
+    TIMER_SLACK,
+    WARM_UP_QUERIES,
+)
 from segbench_lib.records._own_model import Watched, imported_packages, model_files, watch_files
 from segbench_lib.records._privacy import Scrubber, map_texts
 from segbench_lib.records._published import PublishedRun
 from segbench_lib.records._result import (
-    TIMER_SLACK,
     CameraProbe,
     CameraTrial,
     Candidate,
@@ -80,6 +90,7 @@ from segbench_lib.records._result import (
     TestScores,
     TimedEpoch,
     Timing,
+    fastest_stock,
 )
 from segbench_lib.records._steps import NOTEBOOKS, SCREEN, SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.records._sweep import NEEDS_NEW_PROCESS, Part, Point, SweepRecord

@@ -42,6 +42,16 @@ def screen_name(device: str, recipe: str, model: str | None = None) -> str:
     return "screen_" + run_name(device, recipe, 0, model=model).removesuffix("_seed0")
 
 
+def checkpoints_id(key: str, cards: int, hardware: str | None, torch: str | None) -> str:
+    """Ends the name of a run's checkpoints, since another card or another torch must not finish what one began."""
+    return digest(key, cards, hardware, torch)
+
+
+def checkpoints_id_of(result: Result) -> str:
+    made_on = result.environment
+    return checkpoints_id(result.run.key, result.run.cards, made_on.hardware, made_on.versions.get("torch"))
+
+
 def next_launch(folder: Path, name: str) -> int:
     endings = [path.stem.removeprefix(f"{name}_") for path in folder.glob(f"{name}_*.json")]
     return 1 + max((int(ending) for ending in endings if ending.isdecimal()), default=0)

@@ -88,7 +88,7 @@ def screen_key(params: Params) -> str:
     return digest(settings, params.crop_height, params.crop_width, code_digest(params.model, params=params))
 
 
-def code_digest(model: str, notebook: str = TRAIN, *_packages: str, params: Params | None = None) -> str:
+def code_digest(model: str, notebook: str = TRAIN, *, params: Params | None = None) -> str:
     """A record's `environment.code`, such as `method 1` or `method 1, steps <id>, model <id>`.
 
     With `params`, it covers the files that the pipeline saw the model open.

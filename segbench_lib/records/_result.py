@@ -6,13 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from typing_extensions import Self
 
 from segbench_lib.params import MeasuringSettings, TrainingSettings
+from segbench_lib.records._method import MISSED_SHARE, STOCK
 
 RESULT_FORMAT = 2
 FAILURE_FORMAT = 1
 LAUNCH_FORMAT = 1
-# A step timed alone may read this many times shorter than in a window before the timer is doubted.
-TIMER_SLACK = 2.0
-MISSED_SHARE = 0.01  # of their frames, that sustained cameras may have late
 # The bounds are far from anything that can be measured, and keep every product and ratio of figures finite.
 Positive = Annotated[float, Field(ge=1e-12, le=1e24)]
 Amount = Annotated[float, Field(ge=0, le=1e24)]
@@ -55,6 +53,10 @@ class Recipe(Stored):
     workers: Count = 0
     pin_memory: bool = False
 
+    @property
+    def is_stock(self) -> bool:
+        return self.label.startswith(STOCK)
+
     def but(self, **changes: Any) -> "Recipe":
         return self.model_copy(update=changes)
 
@@ -85,6 +87,13 @@ class Candidate(Stored):
     step_ms: Positive | None = None
     inference_ms: Positive | None = None
     problem: str | None = None
+    signs: list[str] | None = None  # of other work, if no turn was free of them. None where nobody looked
+
+
+def fastest_stock(timed: list[Candidate]) -> Candidate | None:
+    """What the others are held against. A CPU may have timed stock both plain and compiled."""
+    stocks = (one for one in timed if one.recipe.is_stock and one.step_ms and one.inference_ms)
+    return min(stocks, key=lambda one: (one.step_ms or 0) * (one.inference_ms or 0), default=None)
 
 
 class Identity(Stored):

@@ -34,6 +34,7 @@ class Point(Stored):
     parameters: Count | None = None
     train_flops: Amount | None = None  # of one sample
     parity: Parity | None = None
+    signs: list[str] = []  # of other work, during any repeat
 
 
 class SweepRecord(Stored):

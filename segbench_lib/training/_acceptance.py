@@ -21,7 +21,7 @@ from segbench_lib.data import Dataset, prepare
 from segbench_lib.devices import Device, NoMeter
 from segbench_lib.models import build_model
 from segbench_lib.params import Params
-from segbench_lib.records import TIMER_SLACK, Recipe
+from segbench_lib.records import STUDY_CLASSES, TIMER_SLACK, Recipe
 from segbench_lib.training import _probes
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine
@@ -34,7 +34,6 @@ from segbench_lib.training._recipes import candidates
 from segbench_lib.training._run import Run
 from segbench_lib.training._team import Team
 
-CLASSES = 20
 WIDTH = 8
 SMALL = (4, 64, 64)  # parity's shape, so that what it compiled serves again
 # On a card a step must far outlast its queueing, or a clock that does not wait would pass.
@@ -56,7 +55,7 @@ class Acceptance:
     def __init__(self, device: Device, folder: Path, compile: str):
         self.device = device
         self._clock = Clock(device)
-        self._network = build_model("unet", CLASSES, WIDTH)
+        self._network = build_model("unet", STUDY_CLASSES, WIDTH)
         frames = {"generated_frames": 12, "generated_height": 48, "generated_width": 64, "crops_per_frame": 2}
         training = {"crop_height": 32, "crop_width": 32, "width": 4, "batch_size": 4, "epochs": 2, "workers": 0}
         self._params = Params.model_validate({"workdir": folder, "compile": compile, **frames, **training})
@@ -225,20 +224,21 @@ class Acceptance:
         return team.size == 2 and error < 0.02, f"{detail}; limit 0.02"
 
     def _engine(self, recipe: Recipe, team: Team | None = None) -> Engine:
-        engine = Engine(self.device, self._network, CLASSES, self._params, recipe, team)
+        engine = Engine(self.device, self._network, STUDY_CLASSES, self._params, recipe, team)
         engine.start_training()
         return engine
 
     def _busy_engine(self) -> tuple[Engine, Batch]:
         width, shape = (WIDTH, SMALL) if self.device.kind == "cpu" else (LARGE_WIDTH, LARGE)
-        network = build_model("unet", CLASSES, width)
-        engine, batch = Engine(self.device, network, CLASSES, self._params, self.device.reference()), self._batch(shape)
+        network = build_model("unet", STUDY_CLASSES, width)
+        engine = Engine(self.device, network, STUDY_CLASSES, self._params, self.device.reference())
+        batch = self._batch(shape)
         engine.start_training()
         engine.step(*batch)
         return engine, batch
 
     def _batch(self, shape: tuple[int, int, int]) -> Batch:
-        images, labels = torch.randint(256, (*shape, 3)).byte(), torch.randint(CLASSES, shape).byte()
+        images, labels = torch.randint(256, (*shape, 3)).byte(), torch.randint(STUDY_CLASSES, shape).byte()
         return images.to(self.device.torch_device), labels.to(self.device.torch_device)
 
     def _steps(self, engine: Engine, feed: Feed) -> None:
@@ -254,7 +254,7 @@ class Acceptance:
 
     @cached_property
     def _exact(self) -> ParityCheck:
-        return ParityCheck(self._network, CLASSES)
+        return ParityCheck(self._network, STUDY_CLASSES)
 
     @cached_property
     def _dataset(self) -> Dataset:

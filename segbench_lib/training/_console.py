@@ -9,7 +9,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from segbench_lib._files import project_folder
 from segbench_lib._interrupts import kernel
 from segbench_lib.records import Scrubber
 
@@ -59,10 +58,6 @@ class GrowingFigure:
     def finish(self, subject: object) -> None:
         if self._draw:
             (self._handle.update if self._handle else _display)(self._draw(subject))
-
-
-def shown_path(path: Path) -> Path:
-    return path.relative_to(project_folder()) if path.is_relative_to(project_folder()) else path
 
 
 def _display(content: object) -> Any:

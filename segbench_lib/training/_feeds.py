@@ -21,12 +21,11 @@ from segbench_lib._units import plural
 from segbench_lib.data import IGNORE, Dataset, prepare
 from segbench_lib.devices import Device
 from segbench_lib.params import Params
-from segbench_lib.records import Recipe
+from segbench_lib.records import RESIDENT_SHARE, Recipe
 from segbench_lib.training._failures import MORE_SHARED_MEMORY
 from segbench_lib.training._team import FILLER
 
 Batch = tuple[Tensor, Tensor]
-RESIDENT_SHARE = 0.25  # of the card's memory; the rest is left to the network
 SHARED_MEMORY = Path("/dev/shm")
 _UPLOAD_BYTES = 2**26
 _GENERATED_FRAMES = 24  # of which 16 are trained on

@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib._errors import InputError, NewerFormat
-from segbench_lib._files import digest
+from segbench_lib._files import digest, from_project
 from segbench_lib.records import Result, Stored, read_record, read_result, write_record
-from segbench_lib.training._console import shown_path
 
 _WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}
 
@@ -15,9 +14,9 @@ _WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}
 def file_record(path: Path, record: Stored, say: Callable[[str], None]) -> None:
     if not _holds(path, record):
         if path.exists():
-            say(f"moves the earlier {path.name} to {shown_path(path.parent / 'superseded')}")
+            say(f"moves the earlier {path.name} to {from_project(path.parent / 'superseded')}")
         write_record(path, record)
-    say(f"saved {shown_path(path)}")
+    say(f"saved {from_project(path)}")
 
 
 def name_beside_others(folder: Path, result: Result, say: Callable[[str], None]) -> str:

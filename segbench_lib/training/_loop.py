@@ -21,6 +21,11 @@ from segbench_lib.training._losses import class_weights
 WARM_UP_STEPS = 3
 
 
+def epoch_in_steps(dataset: Dataset, batch_size: int) -> float:
+    """For estimates. A validation batch costs about a third of a step."""
+    return (dataset.size("train") + dataset.size("val") / 3) / batch_size
+
+
 class Schedule:
     """The learning rate at any point of training."""
 

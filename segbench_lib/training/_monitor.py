@@ -1,4 +1,4 @@
-"""Memory and power, sampled from a thread so that the loop does no extra work."""
+"""Memory, power and signs of other work, read so that the loop does no extra work."""
 
 import math
 import threading
@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from segbench_lib._interrupts import uninterrupted
+from segbench_lib._load import LoadWatch
 from segbench_lib.devices import Device, Meter, NoMeter
-from segbench_lib.records import Energy, Memory, PhaseMemory, PowerReading, Stored
+from segbench_lib.records import Energy, Load, Memory, PhaseMemory, PowerReading, Stored
 
 MEMORY_PERIOD_S = 0.1
 POWER_PERIOD_S = 1.0
@@ -137,6 +138,11 @@ class Monitor:
         seen.energy_j = None if used_j is None or seen.energy_j is None else seen.energy_j + used_j
         seen.metered_s += seconds
         seen.readings += taken
+
+    def load(self, watch: LoadWatch) -> Load:
+        """What the host has seen since `watch` began, and the card at this moment."""
+        meter = self.meter
+        return watch.stop(meter.other_processes(watch.family), meter.clock_mhz()) if meter else watch.stop()
 
     def phases(self) -> dict[str, PhaseMemory]:
         return {

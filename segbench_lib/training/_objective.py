@@ -8,7 +8,7 @@ from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
 from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
-from segbench_lib.records import Evaluation, Setting, TrialFailed, code_digest
+from segbench_lib.records import TUNE, Evaluation, Setting, TrialFailed, code_digest
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._failures import explained
@@ -36,7 +36,7 @@ class Objective:
         describe(params.model, network, classes, self.data.crop_height, self.data.crop_width)
         self._recipe = settle_feed(default_recipe(device, params.tune.recipe, params), device, dataset, params.workers)
         self._feed = open_feed(dataset, device, self._recipe)
-        code = code_digest(params.model, "04_tune.ipynb", params=params)
+        code = code_digest(params.model, TUNE, params=params)
         self.environment = environment(device, code, {}, params.machine, model_libraries(params, network))
 
     def __call__(self, settings: Mapping[str, Setting], seed: int) -> Iterator[Evaluation]:

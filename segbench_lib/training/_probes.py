@@ -9,15 +9,11 @@ import numpy as np
 import torch
 
 from segbench_lib.devices import Device
-from segbench_lib.records import Kernel, Latency, Recipe, Spread
+from segbench_lib.records import LEAST_QUERIES, MOST_QUERIES, WARM_UP_QUERIES, Kernel, Latency, Recipe, Spread
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import DTYPES, Engine
 from segbench_lib.training._feeds import Batch
 
-# The fewest queries that bound each percentile at 99% confidence, by MLPerf Inference's early-stopping rule.
-LEAST_QUERIES = {50: 10, 90: 64, 99: 662}
-MOST_QUERIES = 1000
-WARM_UP_QUERIES = 10
 _FILLING_PRODUCT_S = 0.003  # a shorter product may not fill the device
 _FIRST_SIDE = 1024
 _LARGEST_SIDE = 8192

@@ -6,19 +6,32 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, locked, read_json, write_json
+from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
-from segbench_lib.devices import STOCK, Device
+from segbench_lib.devices import Device
 from segbench_lib.params import Params, TrainingSettings
-from segbench_lib.records import PACE_FREE_SETTINGS, Candidate, Parity, Recipe, code_digest, device_slug
+from segbench_lib.records import (
+    PACE_FREE_SETTINGS,
+    STOCK,
+    Candidate,
+    Parity,
+    Recipe,
+    code_digest,
+    device_slug,
+    fastest_stock,
+)
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine, applicable
 from segbench_lib.training._failures import MOST_DEATHS, compiler_fault, is_spoilt
+from segbench_lib.training._loop import epoch_in_steps
+from segbench_lib.training._monitor import Monitor
 from segbench_lib.training._probes import repeat_for
 from segbench_lib.training._provenance import environment, model_libraries
 from segbench_lib.training._team import Team, team_size
@@ -32,6 +45,7 @@ REPAYING_S = 900.0
 _SECONDS_EACH = 0.5
 # A CPU slows down for seconds at a time, and minutes lie between compiled candidates. Their quietest turn counts.
 _COMPILED_CPU_TURNS = 6
+_DISTURBED_TURNS = 3  # the choice is kept, so a passing disturbance is waited out
 _LOCK_WAIT_S = 3000  # within the hour that other cards of a team wait
 _REWRITE_WORDS = ("rewritten", "fused ReLU")
 
@@ -70,13 +84,11 @@ def fastest(timed: list[Candidate]) -> Recipe:
     if not working:
         problems = "; ".join(f"{candidate.recipe.label}: {candidate.problem}" for candidate in timed)
         raise RunError(f"No setting for `tuned` works here ({problems}). Lower batch_size, or run `segbench doctor`.")
-    stocks = [(recipe, step_ms, inference_ms) for recipe, step_ms, inference_ms in working if is_stock(recipe)]
     best, best_cost = working[0][0], math.inf
     most_step_ms = most_inference_ms = math.inf
-    if stocks:
-        best, step_ms, inference_ms = min(stocks, key=lambda found: found[1] * found[2])
-        best_cost = math.sqrt(step_ms * inference_ms)
-        most_step_ms, most_inference_ms = NOISE * step_ms, NOISE * inference_ms
+    if (stock := fastest_stock(timed)) and stock.step_ms and stock.inference_ms:
+        best, best_cost = stock.recipe, math.sqrt(stock.step_ms * stock.inference_ms)
+        most_step_ms, most_inference_ms = NOISE * stock.step_ms, NOISE * stock.inference_ms
     for recipe, step_ms, inference_ms in working:
         cost = math.sqrt(step_ms * inference_ms)
         if cost * MARGIN < best_cost and step_ms <= most_step_ms and inference_ms <= most_inference_ms:
@@ -84,8 +96,15 @@ def fastest(timed: list[Candidate]) -> Recipe:
     return best
 
 
-def is_stock(recipe: Recipe) -> bool:
-    return recipe.label.startswith(STOCK)
+class _Turn(NamedTuple):
+    median_ms: float
+    signs: list[str]
+
+
+def _signs(*figures: list[_Turn]) -> list[str]:
+    """Those of the figures that had no quiet turn."""
+    disturbed = [turns for turns in figures if all(turn.signs for turn in turns)]
+    return sorted({sign for turns in disturbed for turn in turns for sign in turn.signs})
 
 
 @dataclass
@@ -115,7 +134,7 @@ class _Search:
             if recipe != wanted:
                 kept = [words for words in recipe.label.split(", ") if words not in _REWRITE_WORDS]
                 recipe = recipe.but(label=", ".join(kept) or "plain")
-            if is_stock(recipe) or recipe.but(label="") not in distinct:
+            if recipe.is_stock or recipe.but(label="") not in distinct:
                 distinct[recipe.but(label="")] = recipe
         return list(distinct.values())
 
@@ -124,11 +143,9 @@ class _Search:
         return min(self.params.batch_size, self.dataset.size("train"))
 
     def _forecast_s(self, timed: list[Candidate]) -> float:
-        """A validation batch costs about a third of a step."""
         chosen = fastest(timed)
         step_ms = next(one.step_ms or 0 for one in timed if one.recipe == chosen)
-        steps = (self.dataset.size("train") + self.dataset.size("val") / 3) / self._batch_size
-        return self.params.epochs * steps * step_ms / 1e3
+        return self.params.epochs * epoch_in_steps(self.dataset, self._batch_size) * step_ms / 1e3
 
     def _timed(self, recipes: list[Recipe], earlier: list[Candidate]) -> list[Candidate]:
         """`earlier`, then `recipes`. Seeds that start together on a cluster wait for the first one's choice."""
@@ -188,19 +205,26 @@ class _Search:
         numbers = list(range(math.ceil(self._batch_size / self.cards)))
         images, labels = (torch.from_numpy(part).to(device.torch_device) for part in dataset.batch("train", numbers))
 
-        def median_ms(work: Callable[[], object]) -> float:
+        monitor = Monitor(device)
+
+        def timed(work: Callable[[], object]) -> _Turn:
             repeat_for(clock, work, 0, least=3, most=3)
-            return 1e3 * statistics.median(repeat_for(clock, work, _SECONDS_EACH, least=5, most=100))
+            watch = LoadWatch()
+            times_s = repeat_for(clock, work, _SECONDS_EACH, least=5, most=100)
+            return _Turn(1e3 * statistics.median(times_s), monitor.load(watch).signs)
 
         engine = Engine(device, self.network, len(dataset.info.classes), self.params, recipe)
         queries = images[: math.ceil(len(images) / self.params.accumulate)]
-        steps_ms, inferences_ms = [], []
-        for _ in range(_COMPILED_CPU_TURNS if device.kind == "cpu" and recipe.compiler else 1):
+        least_turns = _COMPILED_CPU_TURNS if device.kind == "cpu" and recipe.compiler else 1
+        steps: list[_Turn] = []
+        inferences: list[_Turn] = []
+        while len(steps) < least_turns or (_signs(steps, inferences) and len(steps) < _DISTURBED_TURNS):
             engine.start_training()
-            steps_ms.append(median_ms(lambda: engine.step(images, labels)))
+            steps.append(timed(lambda: engine.step(images, labels)))
             engine.start_evaluating()
-            inferences_ms.append(median_ms(lambda: engine.predict(queries)))
-        return Candidate(recipe=recipe, step_ms=min(steps_ms), inference_ms=min(inferences_ms))
+            inferences.append(timed(lambda: engine.predict(queries)))
+        step_ms, inference_ms = min(steps).median_ms, min(inferences).median_ms
+        return Candidate(recipe=recipe, step_ms=step_ms, inference_ms=inference_ms, signs=_signs(steps, inferences))
 
     def _key(self, recipes: list[Recipe]) -> str:
         params, info = self.params, self.dataset.info

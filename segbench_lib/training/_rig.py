@@ -89,7 +89,7 @@ class Rig:
             start = clock.now()
             loss, confusion = self.loop.train(epoch, range(len(batches)), on_step)
             train_s = clock.now() - start
-        load = self._worst(self._load(watch))
+        load = self._worst(self._monitor.load(watch))
         waited_s = self.loop.feed.waited_s
         clock.parts_s["steps"] += train_s - waited_s
         clock.parts_s["data_wait"] += waited_s
@@ -122,7 +122,7 @@ class Rig:
         with self._undone():
             watch = LoadWatch(self._family)
             alone_ms, window_ms = _probes.time_steps(self.engine, clock, batch, self._job.params.probe_steps)
-            return StepTimes(alone_ms, window_ms, self._worst(self._load(watch)))
+            return StepTimes(alone_ms, window_ms, self._worst(self._monitor.load(watch)))
 
     def trace_steps(self, path: Path) -> list[Kernel]:
         with self._undone():
@@ -141,7 +141,7 @@ class Rig:
                 for with_transfer in (False, True):
                     watch = LoadWatch(self._family)
                     latency = _probes.time_inference(self.engine, clock, batch, with_transfer, seconds)
-                    found.append(latency.model_copy(update={"load": self._load(watch)}))
+                    found.append(latency.model_copy(update={"load": self._monitor.load(watch)}))
         return found
 
     @contextmanager
@@ -150,10 +150,6 @@ class Rig:
         state = self.engine.state()
         yield
         self.engine.load_state(state)
-
-    def _load(self, watch: LoadWatch) -> Load:
-        meter = self._monitor.meter
-        return watch.stop(meter.other_processes(self._family), meter.clock_mhz()) if meter else watch.stop()
 
     def _worst(self, load: Load) -> Load:
         """Cards train in step, so one that is disturbed holds back all."""

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from segbench_lib._errors import InputError
-from segbench_lib._files import locked
+from segbench_lib._files import from_project, locked
 from segbench_lib._interrupts import uninterrupted
 from segbench_lib._units import duration, plural
 from segbench_lib.data import Dataset
@@ -14,9 +14,10 @@ from segbench_lib.params import Params
 from segbench_lib.records import Epoch, Prediction, Result, TestScores
 from segbench_lib.training._checkpoints import Checkpoints, Progress
 from segbench_lib.training._clock import Clock, added
-from segbench_lib.training._console import GrowingFigure, shown_path
+from segbench_lib.training._console import GrowingFigure
 from segbench_lib.training._filing import file_record, name_beside_others
 from segbench_lib.training._gallery import gallery
+from segbench_lib.training._loop import epoch_in_steps
 from segbench_lib.training._rig import Rig
 from segbench_lib.training._steps import Steps, speed_line
 
@@ -99,7 +100,7 @@ class Run(Steps):
                 rest |= {"frame_height": self._job.dataset.frame_height, "model_source": self._model_source}
                 rest["test_loss"] = result.test.loss  # tells them from a repeat's, which come to lie in this folder
                 path = self._checkpoints.save_best(self._progress.best | rest | {"params": result.params})
-                self._console.say(f"saved {shown_path(path)}")
+                self._console.say(f"saved {from_project(path)}")
                 result.run.name = name_beside_others(folder, result, self._console.say)
                 file_record(folder / f"results_{result.run.name}.json", result, self._console.say)
                 self._checkpoints.drop_epochs()
@@ -145,8 +146,8 @@ class Run(Steps):
         if done and left:
             self._progress = self._progress.resumed()
             self._console.say(f"resuming after epoch {done}")
-        if left:  # a validation batch costs about a third of a step
-            steps = (job.dataset.size("train") + job.dataset.size("val") / 3) / job.batch_size
+        if left:
+            steps = epoch_in_steps(job.dataset, job.batch_size)
             self._console.say(f"estimate: about {duration(rig.step_s * steps * left)} for {plural(left, 'epoch')}")
 
     def _training_parts_s(self) -> Mapping[str, float]:

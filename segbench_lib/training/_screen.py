@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 
 from segbench_lib._errors import InputError
-from segbench_lib._files import write_json
+from segbench_lib._files import from_project, write_json
 from segbench_lib._interrupts import uninterrupted
-from segbench_lib._load import LoadWatch, own_processes
+from segbench_lib._load import LoadWatch
 from segbench_lib._units import plural
 from segbench_lib.devices import Device
 from segbench_lib.params import Params
@@ -29,7 +29,7 @@ from segbench_lib.records import (
 )
 from segbench_lib.training import _cameras
 from segbench_lib.training._clock import Clock
-from segbench_lib.training._console import Console, shown_path
+from segbench_lib.training._console import Console
 from segbench_lib.training._feeds import generated_frames
 from segbench_lib.training._launch import EPOCHS, ShortLaunch
 from segbench_lib.training._probes import repeat_for
@@ -131,7 +131,7 @@ class Screening(ShortLaunch):
             path = self._params.results_folder / f"{self.name}.json"
             if not self._saved:
                 set_aside(path)
-                self._console.say(f"saved {shown_path(path)}")
+                self._console.say(f"saved {from_project(path)}")
             write_json(path, launch.model_dump(mode="json"))
             self._saved = True
         return launch
@@ -144,10 +144,9 @@ class Screening(ShortLaunch):
     def _time_cameras(self, rig: Rig, clock: Clock) -> CameraProbe:
         params, wanted = self._params, self._params.cameras
         height, width = map(int, wanted.size.split("x")) if wanted.size else (params.crop_height, params.crop_width)
-        query, watch = _cameras.frame_query(rig.engine, height, width), LoadWatch(family := own_processes())
+        query, watch = _cameras.frame_query(rig.engine, height, width), LoadWatch()
         trials = _cameras.try_cameras(query, clock, wanted, _SHARES["cameras"] * self._seconds)
-        meter = self._monitor.meter
-        load = watch.stop(meter.other_processes(family) if meter else None)
+        load = self._monitor.load(watch)
         return CameraProbe(
             height=height, width=width, fps=wanted.fps, deadline_ms=wanted.deadline_ms, trials=trials, load=load
         )

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import digest
+from segbench_lib._files import from_project
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
 from segbench_lib.models import examine, first_network, refresh_code, source_digest
@@ -26,6 +26,7 @@ from segbench_lib.records import (
     Spread,
     TimedEpoch,
     Timing,
+    checkpoints_id,
     code_digest,
     run_key,
     run_name,
@@ -33,7 +34,7 @@ from segbench_lib.records import (
 )
 from segbench_lib.training import _probes, _recipes
 from segbench_lib.training._clock import Clock, added
-from segbench_lib.training._console import Console, shown_path
+from segbench_lib.training._console import Console
 from segbench_lib.training._engine import applicable
 from segbench_lib.training._failures import explain_interrupt, explained
 from segbench_lib.training._feeds import resident_bytes, settle_feed
@@ -75,8 +76,7 @@ class Steps:
         self._code = code_digest(params.model, params=params)
         refresh_code(params.model, params.loss)
         self._model_source = source_digest(params.model)
-        # Another card or another torch must not finish a run that this one began.
-        self._setting = digest(self._key, team.size, device.hardware, str(torch.__version__))
+        self._setting = checkpoints_id(self._key, team.size, device.hardware, str(torch.__version__))
         self._console = Console(self.name, params.results_folder, team.leads)
         self._monitor = Monitor(device)
         self._found = Findings()
@@ -139,7 +139,7 @@ class Steps:
             path = job.params.results_folder / f"trace_{self.name}{rank}.json"
             found.kernels = self._probe("trace", lambda rig, _: rig.trace_steps(path), together=True) or []
             if found.kernels:
-                self._console.say(f"saved {shown_path(path)}")
+                self._console.say(f"saved {from_project(path)}")
         found.matrix_tflops = self._probe(
             "matrix", lambda _, clock: _probes.matrix_tflops(job.device, clock, self.recipe)
         )

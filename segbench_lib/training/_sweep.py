@@ -4,8 +4,8 @@ import copy
 import gc
 import itertools
 import statistics
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import get_args
 
@@ -15,12 +15,15 @@ from torch import nn
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, write_json
 from segbench_lib._interrupts import uninterrupted
+from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset, PngCrops
 from segbench_lib.devices import Device
 from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
 from segbench_lib.records import (
     NEEDS_NEW_PROCESS,
+    STUDY_CLASSES,
+    SWEEP,
     Part,
     Point,
     SweepRecord,
@@ -43,7 +46,6 @@ from segbench_lib.training._probes import repeat_for
 from segbench_lib.training._provenance import environment, model_libraries
 from segbench_lib.training._sweep_plan import plan
 
-CLASSES = 20
 _WARM_STEPS = 2
 _BARE_STEPS = 4
 _SPOILT = ", which crashed the device"
@@ -56,6 +58,7 @@ class Sweep:
         self._device = device
         self._params = params
         self._clock = Clock(device)
+        self._monitor = Monitor(device)
         self._network = cache(self._build)
         self._is_spoilt = False
         name, key = device_slug(device.name), sweep_key(params)
@@ -66,16 +69,16 @@ class Sweep:
             / f"sweep_{name}-{digest(key, device.hardware, str(torch.__version__))}.json"
         )
         refresh_code(params.model, params.loss, *params.sweep.models)
-        check_loss(params, CLASSES)
+        check_loss(params, STUDY_CLASSES)
         libraries = model_libraries(params, self._network(params.model))
         self._record = SweepRecord(
             device=device.name,
             key=key,
             environment=environment(
-                device, code_digest(params.model, "03_sweep.ipynb", params=params), {}, params.machine, libraries
+                device, code_digest(params.model, SWEEP, params=params), {}, params.machine, libraries
             ),
             memory_kind=device.memory_kind,
-            classes=CLASSES,
+            classes=STUDY_CLASSES,
             latency_limit_ms=params.sweep.latency_limit_ms,
         )
         if self._draft.exists():
@@ -101,7 +104,9 @@ class Sweep:
                     self._visit(place)
                 bar.update()
         measured = sum(record.points[place].status == "ok" for place in places)
-        self._say(f"sweep, {part}: {measured} of {len(places)} points measured")
+        disturbed = sum(bool(record.points[place].signs) for place in places)
+        remark = f"; other work disturbed {disturbed}" if disturbed else ""
+        self._say(f"sweep, {part}: {measured} of {len(places)} points measured{remark}")
         return record
 
     def save(self) -> None:
@@ -191,14 +196,14 @@ class Sweep:
         if point.part == "steps" and not point.visits and self._parity:
             point.parity = self._parity.measure(self._device, point.recipe)
         if point.part == "models" and not point.visits:
-            info = describe(point.model, self._network(point.model), CLASSES, point.height, point.crop_width)
+            info = describe(point.model, self._network(point.model), STUDY_CLASSES, point.height, point.crop_width)
             point.parameters, point.train_flops = info.parameters, info.train_flops
         monitor = Monitor(self._device)
         monitor.start_afresh()
         engine, batch = self._engine(point), self._random_batch(point)
         engine.start_training()
         repeat_for(self._clock, lambda: engine.step(*batch), 0, _WARM_STEPS, _WARM_STEPS)
-        with monitor.memory("train"):
+        with monitor.memory("train"), self._watching(point):
             point.step_ms.append(self._median_ms(lambda: engine.step(*batch)))
         point.peak_bytes = max(point.peak_bytes or 0, monitor.phases()["train"].peak_allocated_bytes or 0) or None
 
@@ -206,7 +211,8 @@ class Sweep:
         engine, (images, _) = self._engine(point), self._random_batch(point)
         engine.start_evaluating()
         repeat_for(self._clock, lambda: engine.predict(images), 0, _WARM_STEPS, _WARM_STEPS)
-        point.inference_ms.append(self._median_ms(lambda: engine.predict(images), share=0.5))
+        with self._watching(point):
+            point.inference_ms.append(self._median_ms(lambda: engine.predict(images), share=0.5))
 
     def _time_feed(self, point: Point) -> None:
         engine, dataset, workers = self._engine(point), self._dataset, point.recipe.workers
@@ -224,7 +230,8 @@ class Sweep:
             stream = feed.batches("train", batches)
             for _ in range(skipped):
                 next(stream)
-            return 1e3 * self._clock.time(lambda: [use(*next(stream)) for _ in range(timed)]) / timed
+            with self._watching(point):  # only now are the workers there, and known as our own
+                return 1e3 * self._clock.time(lambda: [use(*next(stream)) for _ in range(timed)]) / timed
 
         try:
             point.feed_ms.append(batch_ms(lambda *_: None))
@@ -232,11 +239,18 @@ class Sweep:
             engine.start_training()
             batch = self._random_batch(point)
             repeat_for(self._clock, lambda: engine.step(*batch), 0, _WARM_STEPS, _WARM_STEPS)
-            bare_s = sum(repeat_for(self._clock, lambda: engine.step(*batch), 0, _BARE_STEPS, _BARE_STEPS))
+            with self._watching(point):
+                bare_s = sum(repeat_for(self._clock, lambda: engine.step(*batch), 0, _BARE_STEPS, _BARE_STEPS))
             point.step_ms.append(1e3 * bare_s / _BARE_STEPS)  # beside the fed steps, so that drift falls on both
             point.fed_step_ms.append(batch_ms(engine.step))
         finally:
             feed.close()
+
+    @contextmanager
+    def _watching(self, point: Point) -> Iterator[None]:
+        watch = LoadWatch()
+        yield
+        point.signs = sorted({*point.signs, *self._monitor.load(watch).signs})
 
     def _median_ms(self, work: Callable[[], object], share: float = 1.0) -> float:
         return 1e3 * statistics.median(
@@ -245,22 +259,22 @@ class Sweep:
 
     def _engine(self, point: Point) -> Engine:
         point.recipe = applicable(point.recipe, self._network(point.model))
-        return Engine(self._device, self._network(point.model), CLASSES, self._params, point.recipe)
+        return Engine(self._device, self._network(point.model), STUDY_CLASSES, self._params, point.recipe)
 
     def _build(self, model: str) -> nn.Module:
-        network = first_network(self._params.changed(model=model), CLASSES)[0]
-        describe(model, network, CLASSES, self._params.crop_height, self._params.crop_width)
+        network = first_network(self._params.changed(model=model), STUDY_CLASSES)[0]
+        describe(model, network, STUDY_CLASSES, self._params.crop_height, self._params.crop_width)
         return network
 
     def _random_batch(self, point: Point) -> Batch:
         shape, target = (point.batch_size, point.height, point.crop_width), self._device.torch_device
-        return torch.randint(256, (*shape, 3), dtype=torch.uint8).to(target), torch.randint(
-            CLASSES, shape, dtype=torch.uint8
-        ).to(target)
+        images = torch.randint(256, (*shape, 3), dtype=torch.uint8)
+        labels = torch.randint(STUDY_CLASSES, shape, dtype=torch.uint8)
+        return images.to(target), labels.to(target)
 
     @cached_property
     def _parity(self) -> ParityCheck | None:
-        return ParityCheck.if_possible(self._network(self._params.model), CLASSES, self._params)
+        return ParityCheck.if_possible(self._network(self._params.model), STUDY_CLASSES, self._params)
 
     @cached_property
     def _dataset(self) -> Dataset:

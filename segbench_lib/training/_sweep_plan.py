@@ -5,11 +5,10 @@ from typing import Any
 from segbench_lib._host import core_count
 from segbench_lib._units import plural
 from segbench_lib.devices import Device
-from segbench_lib.params import Params
+from segbench_lib.params import Params, swept_batch_sizes, swept_crops
 from segbench_lib.records import Part, Point, Recipe
 from segbench_lib.training._recipes import candidates
 
-_LARGEST_BATCH = {"cpu": 64, "accelerator": 512}
 _REWRITES = ("skip_bias", "pad_channels", "as_products", "fold_norm", "fuse_relu")
 
 
@@ -30,26 +29,15 @@ def plan(part: Part, device: Device, params: Params) -> list[Point]:
         return Point(part=part, series=series, label=str(label), recipe=recipe, width=params.width, **(shape | other))
 
     if part == "batch":
-        largest = sweep.max_batch_size or _LARGEST_BATCH[device.kind]
-        sizes = sorted(sweep.batch_sizes or {2**power for power in range(largest.bit_length())} | {params.batch_size})
+        sizes = swept_batch_sizes(params, device.kind)
         compiled = [] if quick == tuned else sorted(sweep.compiled_batch_sizes or {1, params.batch_size})
         points = [point(name, size, recipe, batch_size=size) for name, recipe in recipes.items() for size in sizes]
         return points + [point("tuned", size, tuned, batch_size=size) for size in compiled]
     if part == "resolution":
-        scaled = [
-            [max(32, round(side * scale / 16) * 16) for side in (params.crop_height, params.crop_width)]
-            for scale in (0.5, 1, 1.5, 2)
-        ]
-        shapes = (
-            [tuple(map(int, text.split("x"))) for text in sweep.resolutions]
-            if sweep.resolutions
-            else map(tuple, scaled)
-        )
-        ordered = sorted(set(shapes), key=lambda shape: shape[0] * shape[1])
         return [
             point(name, f"{height}x{width}", recipe, height=height, crop_width=width)
             for name, recipe in recipes.items()
-            for height, width in ordered
+            for height, width in swept_crops(params)
         ]
     if part == "models":
         return [

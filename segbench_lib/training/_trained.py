@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 
 from segbench_lib._errors import InputError
-from segbench_lib._files import digest, project_folder
+from segbench_lib._files import project_folder
 from segbench_lib.data import FILE_NAME, BadFile, Dataset, Window, read_header, read_image
 from segbench_lib.models import Segmenter, build_model, refresh_code, source_digest
 from segbench_lib.params import TrainingSettings
-from segbench_lib.records import ClassInfo, Result, read_result
+from segbench_lib.records import ClassInfo, Result, checkpoints_id_of, read_result
 from segbench_lib.training._checkpoints import read_checkpoint
 
 _STRIDE = 32  # sides are padded to a multiple of this, which any usual network can halve and double again
@@ -134,9 +134,7 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
 
 def _weights_of(result: Result) -> str:
     """Records of format 1 do not say, but the folder's name follows from them."""
-    run, made_on = result.run, result.environment
-    setting = digest(run.key, run.cards, made_on.hardware, made_on.versions.get("torch"))
-    return result.weights or f"checkpoints/{run.name}-{setting}/best.pt"
+    return result.weights or f"checkpoints/{result.run.name}-{checkpoints_id_of(result)}/best.pt"
 
 
 def _height_in_prepared_data(data_folder: Path, result: Result) -> int:

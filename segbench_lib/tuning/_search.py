@@ -10,7 +10,7 @@ import yaml
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, locked, read_json, write_bytes, write_json
 from segbench_lib._units import number
-from segbench_lib.params import Params, check_tuning, withhold_environments
+from segbench_lib.params import Params, check_tuning, trial_epochs, withhold_environments
 from segbench_lib.records import (
     STRATEGIES,
     TARGET_RULE,
@@ -61,10 +61,8 @@ class Search:
         self._record_path = params.results_folder / "tuning.json"
         self._space = _space.initial_space(params.tune)
         self._default = {name: getattr(params, name) for name in self._space}
-        # The default settings reach the target near their last epoch, so trials get a third more.
-        max_epochs = params.tune.max_epochs or math.ceil(params.epochs * 4 / 3)
         ledger = Ledger(self._folder, _announce)
-        self._bench = Bench(objective, ledger, params.tune, max_epochs, device=objective.device)
+        self._bench = Bench(objective, ledger, params.tune, trial_epochs(params), device=objective.device)
         head = StudyHead(objective=params.tune.objective, space=self._space, default=self._default)
         write_json(self._folder / "study.json", head.model_dump(mode="json"))
         if environment := getattr(objective, "environment", None):
