@@ -164,6 +164,15 @@ def search(device: Any, clock: Any, settings: params.Params, most_s: float) -> C
     return next(found for found in timed if found.recipe == fastest)
 
 
+def search_as_a_long_run(device: Any, settings: params.Params) -> Candidate:
+    """A CPU times its candidates uncompiled, and compiles the winner. Compiling all would take the bench's whole time."""
+    from segbench_lib.training import _recipes
+    from segbench_lib.training._steps import Steps
+
+    label = Steps(device, data.prepare(settings), settings.changed(compile="off"), "tuned", 1).recipe.label
+    return Candidate(recipe=next(recipe for recipe in _recipes.candidates(device, settings) if recipe.label == label))
+
+
 def release(device: Any) -> None:
     gc.collect()
     device.release_memory()
@@ -234,7 +243,9 @@ def measure(device: Any, settings: params.Params, most_rounds: int, total_s: flo
         found[f"pipeline_over_bare_loop_{recipe}"], epoch_s = pipeline_over_bare(run, clock, rounds())
         found[f"load_evidence_over_epoch_{recipe}"] = evidence_share(run, epoch_s)
 
-    best = search(device, clock, settings, total_s / 5) if on_card and settings.autotune == "auto" else None
+    best = None
+    if settings.autotune == "auto":
+        best = search(device, clock, settings, total_s / 5) if on_card else search_as_a_long_run(device, settings)
     run = warmed_up(device, settings, "tuned", best)
     found |= {"recipe": run.recipe.label, "warm_up_s": run._parts_s()["warm_up"]}
     print(f"Warm-up of tuned: {found['warm_up_s']:.1f} s{', after the search' if best else ''}")

@@ -9,6 +9,7 @@ from stock import Stock
 
 from segbench_lib import params
 from segbench_lib.records._result import Candidate, Recipe
+from segbench_lib.training import _recipes
 
 
 @pytest.mark.parametrize(("gib", "batch"), [(139, 32), (79, 32), (39.4, 16), (23.6, 16), (15.7, 8), (7.8, 4), (2, 1)])
@@ -38,6 +39,18 @@ def test_a_search_that_is_out_of_time_stops_at_the_first_candidate_that_works(cp
     monkeypatch.setattr(cpu, "candidates", lambda _: [Recipe(label=label) for label in "abc"])
     assert speed.search(cpu, None, params.load("smoke"), -1).recipe.label == "b" and tried == ["c", "b"]
     assert speed.search(cpu, None, params.load("smoke"), 1e9).recipe.label == "a"
+
+
+def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tmp_path):
+    def measure(_, recipe):
+        assert not recipe.compiler
+        time_ms = 2 if recipe.channels_last else 1
+        return Candidate(recipe=recipe, step_ms=time_ms, inference_ms=time_ms)
+
+    monkeypatch.setattr(_recipes._Search, "_measure", measure)
+    settings = params.load("smoke", {"compile": "on", "autotune": "auto"}, tmp_path)
+    chosen = speed.search_as_a_long_run(cpu, settings).recipe
+    assert (chosen.channels_last, chosen.compiler) == (False, "inductor")
 
 
 def test_the_limit_keeps_what_was_measured():
