@@ -165,11 +165,12 @@ def search(device: Any, clock: Any, settings: params.Params, most_s: float) -> C
 
 
 def search_as_a_long_run(device: Any, settings: params.Params) -> Candidate:
-    """A CPU times its candidates uncompiled, and compiles the winner. Compiling all would take the bench's whole time."""
+    """A CPU times its candidates uncompiled, and compiles stock's best rival. Compiling all takes too long."""
     from segbench_lib.training import _recipes
     from segbench_lib.training._steps import Steps
 
-    label = Steps(device, data.prepare(settings), settings.changed(compile="off"), "tuned", 1).recipe.label
+    timed = Steps(device, data.prepare(settings), settings.changed(compile="off"), "tuned", 1)._candidates
+    label = _recipes.challenger(timed).label
     return Candidate(recipe=next(recipe for recipe in _recipes.candidates(device, settings) if recipe.label == label))
 
 

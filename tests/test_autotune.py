@@ -15,7 +15,7 @@ from segbench_lib import InputError, RunError, params
 from segbench_lib._files import write_json
 from segbench_lib.models import build_model
 from segbench_lib.records._result import Candidate, Load, Recipe
-from segbench_lib.training import _feeds, _recipes
+from segbench_lib.training import _feeds, _recipes, _turns
 from segbench_lib.training._failures import explained
 from segbench_lib.training._team import Team
 
@@ -53,6 +53,7 @@ def search(cpu, generated, tmp_path, monkeypatch):
     run.errors = {}
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     monkeypatch.setattr(_recipes._Search, "_measure", measure)
+    monkeypatch.setattr(_recipes._Search, "_raced", lambda _, timed: timed)
     return run
 
 
@@ -81,6 +82,12 @@ def test_a_cpu_compiles_only_for_a_run_that_repays_it(search):
     assert _recipes.fastest(search(epochs=100)).label == "fp32, rewritten, compiled"
     assert search.tried == ["fp32, rewritten, compiled", "stock, compiled"]
     assert _recipes.fastest(search(epochs=100, compile="off")).compiler is None
+
+
+def test_stocks_best_rival_is_compiled_even_if_it_lost():
+    found = [timed("slow", 20, 20), timed("close", 11, 9), timed("stock", 10, 10)]
+    assert (_recipes.fastest(found).label, _recipes.challenger(found).label) == ("stock", "close")
+    assert _recipes.challenger([Candidate(recipe=Recipe(), problem="failed parity"), found[2]]).label == "stock"
 
 
 def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):
@@ -178,25 +185,37 @@ def test_shared_memory_that_fills_later_ends_in_an_error_and_not_a_hang(cpu, gen
         load_a_batch(cpu, generated)
 
 
-@pytest.mark.parametrize(
-    ("is_compiled", "slowdowns", "busy_turns", "expected"),
-    [
-        (True, (3, 2, 1, 2, 2, 3), 0, (40, 10, [])),  # a slow spell that leaves no sign
-        (False, (2,), 0, (80, 20, [])),
-        (False, (3, 1), 1, (40, 10, [])),
-        (False, (3, 2, 3), 3, (80, 20, ["steal time"])),
-    ],
-)
-def test_a_candidates_quietest_turn_counts(
-    cpu, generated, tmp_path, monkeypatch, is_compiled, slowdowns, busy_turns, expected
-):
-    """Each turn warms up and times the step, then does the same for inference."""
-    seconds = [time_s for slow in slowdowns for time_s in (9, slow * 0.04, 9, slow * 0.01)]
-    loads = iter([Load(signs=["steal time"])] * 2 * busy_turns)
-    monkeypatch.setattr(_recipes, "repeat_for", lambda *_, **__: [seconds.pop(0)])
-    monkeypatch.setattr(_recipes.Monitor, "load", lambda *_: next(loads, Load()))
-    monkeypatch.setattr(cpu, "compile", lambda module, *_, **__: module)
-    network, settings = build_model("unet", len(generated.info.classes), 2), params.load("smoke", {}, tmp_path)
-    search = _recipes._Search(cpu, network, generated, settings, 1, lambda _: None)
-    found = search._measure(cpu.candidates(is_compiled)[0])
-    assert (round(found.step_ms), round(found.inference_ms), found.signs) == expected and not seconds
+def in_turns(cpu, monkeypatch, seconds, busy_tries=0):
+    """Two pieces of work, whose calls after the warm-up take these times."""
+    now_s, seconds = [0.0], [9] * 6 + seconds
+    loads = iter([Load(signs=["steal time"])] * busy_tries)
+    monkeypatch.setattr(_turns.Clock, "now", lambda _: now_s[0])
+    monkeypatch.setattr(_turns.Monitor, "load", lambda *_: next(loads, Load()))
+    found = _turns.in_turns(cpu, [lambda: now_s.append(now_s.pop() + seconds.pop(0))] * 2, 0)
+    assert not seconds
+    return [round(time_ms) for time_ms in found.times_ms], found.signs
+
+
+def test_a_slow_spell_falls_on_all_rivals(cpu, monkeypatch):
+    """It ends in the middle of the third round, so that the plain medians, 80 and 50, would name the wrong one."""
+    (first_ms, second_ms), _ = in_turns(cpu, monkeypatch, [0.08, 0.1, 0.08, 0.1, 0.08, 0.05, 0.04, 0.05, 0.04, 0.05])
+    assert first_ms / second_ms == pytest.approx(0.8, abs=0.01)
+
+
+def test_a_disturbance_is_waited_out_or_reported(cpu, monkeypatch):
+    busy, quiet = [0.08, 0.1] * 5, [0.04, 0.05] * 5
+    assert in_turns(cpu, monkeypatch, busy + quiet, busy_tries=1) == ([40, 50], [])
+    assert in_turns(cpu, monkeypatch, 3 * busy, busy_tries=3) == ([80, 100], ["steal time"])
+
+
+def test_a_cpus_choice_rests_on_its_candidates_side_by_side(cpu, generated, tmp_path, monkeypatch):
+    """Stock is lucky when timed alone. The candidate that fails parity takes no part."""
+    times_ms = iter([[12], [4], [10], [3], [9, 10], [2, 3]])
+    monkeypatch.setattr(_recipes, "in_turns", lambda *_: _turns.Timed(next(times_ms), []))
+    monkeypatch.setattr(cpu, "precisions", ("fp32",))
+    network, settings = build_model("unet", 3, 2), params.load("smoke", {"compile": "off"}, tmp_path)
+    for _ in range(2):  # the second reads what the first kept
+        found = _recipes.autotune(
+            cpu, Team(), network, generated, settings, "0", lambda one: SimpleNamespace(passed=one.channels_last)
+        )
+        assert [(one.step_ms, one.inference_ms) for one in found] == [(9, 2), (None, None), (10, 3)]

@@ -2,18 +2,16 @@
 
 import gc
 import math
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from segbench_lib._errors import InputError, RunError, suggest
 from segbench_lib._files import digest, locked, read_json, write_json
-from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
 from segbench_lib.params import Params, TrainingSettings
@@ -27,14 +25,12 @@ from segbench_lib.records import (
     device_slug,
     fastest_stock,
 )
-from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import Engine, applicable
 from segbench_lib.training._failures import MOST_DEATHS, compiler_fault, is_spoilt
 from segbench_lib.training._loop import epoch_in_steps
-from segbench_lib.training._monitor import Monitor
-from segbench_lib.training._probes import repeat_for
 from segbench_lib.training._provenance import environment, model_libraries
 from segbench_lib.training._team import Team, team_size
+from segbench_lib.training._turns import in_turns
 
 # A later candidate must win by more than timing noise, or reruns would differ in their arithmetic.
 MARGIN = 1.05
@@ -43,9 +39,6 @@ NOISE = 1.02
 # On a CPU, compiling takes each run about two minutes and the search four more, and saves a quarter of training.
 REPAYING_S = 900.0
 _SECONDS_EACH = 0.5
-# A CPU slows down for seconds at a time, and minutes lie between compiled candidates. Their quietest turn counts.
-_COMPILED_CPU_TURNS = 6
-_DISTURBED_TURNS = 3  # the choice is kept, so a passing disturbance is waited out
 _LOCK_WAIT_S = 3000  # within the hour that other cards of a team wait
 _REWRITE_WORDS = ("rewritten", "fused ReLU")
 
@@ -96,15 +89,9 @@ def fastest(timed: list[Candidate]) -> Recipe:
     return best
 
 
-class _Turn(NamedTuple):
-    median_ms: float
-    signs: list[str]
-
-
-def _signs(*figures: list[_Turn]) -> list[str]:
-    """Those of the figures that had no quiet turn."""
-    disturbed = [turns for turns in figures if all(turn.signs for turn in turns)]
-    return sorted({sign for turns in disturbed for turn in turns for sign in turn.signs})
+def challenger(timed: list[Candidate]) -> Recipe:
+    """What a CPU compiles beside stock. Compiling adds rewrites, so it may win even if it has lost so far."""
+    return fastest([one for one in timed if not (one.recipe.is_stock or one.problem)] or timed)
 
 
 @dataclass
@@ -121,7 +108,7 @@ class _Search:
             return self._read(path)
         timed = self._timed(self._offered(self.params), [])
         if self.device.kind == "cpu" and self.params.compile == "auto" and self._forecast_s(timed) > REPAYING_S:
-            wanted = (STOCK, fastest(timed).label)
+            wanted = (STOCK, challenger(timed).label)
             compiled = self._offered(self.params.model_copy(update={"compile": "on"}))
             return self._timed([r.but(label=f"{r.label}, compiled") for r in compiled if r.label in wanted], timed)
         return timed
@@ -164,12 +151,14 @@ class _Search:
         timed = self._read(path) if path.exists() else []
         for recipe in recipes[len(timed) :]:
             timed.append(self._attempt_unless_fatal(recipe, path.with_suffix(".trying")))
-            write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
+            self._write(path, timed)
             if timed[-1].problem and is_spoilt(self.device):
                 raise RunError(
                     f"Trying the setting '{recipe.label}' left {self.device.name} unusable for this process. "
                     "Start again, in a new kernel; that setting is then passed over."
                 )
+            if recipe == recipes[-1]:
+                self._write(path, timed := self._raced(timed))
             if recipe.graphs or recipe == recipes[-1] and recipe.compiler:
                 self.device.forget_compiled()  # or its graphs' memory would stay reserved for the whole run
             gc.collect()
@@ -201,30 +190,37 @@ class _Search:
     def _measure(self, recipe: Recipe) -> Candidate:
         if (found := self.parity(recipe)) and not found.passed:
             return Candidate(recipe=recipe, problem="failed parity")
-        device, dataset, clock = self.device, self.dataset, Clock(self.device)
+        return self._race([recipe], _SECONDS_EACH)[0]
+
+    def _raced(self, timed: list[Candidate]) -> list[Candidate]:
+        """A CPU's speed drifts within seconds, by more than its candidates differ. So they are timed side by side."""
+        working = [one.recipe for one in timed if not one.problem]
+        if self.device.kind != "cpu" or len(working) < 2:
+            return timed
+        found = iter(self._race(working, 2 * _SECONDS_EACH))
+        return [one if one.problem else next(found) for one in timed]
+
+    def _race(self, recipes: list[Recipe], seconds_each: float) -> list[Candidate]:
+        device, dataset = self.device, self.dataset
         numbers = list(range(math.ceil(self._batch_size / self.cards)))
         images, labels = (torch.from_numpy(part).to(device.torch_device) for part in dataset.batch("train", numbers))
-
-        monitor = Monitor(device)
-
-        def timed(work: Callable[[], object]) -> _Turn:
-            repeat_for(clock, work, 0, least=3, most=3)
-            watch = LoadWatch()
-            times_s = repeat_for(clock, work, _SECONDS_EACH, least=5, most=100)
-            return _Turn(1e3 * statistics.median(times_s), monitor.load(watch).signs)
-
-        engine = Engine(device, self.network, len(dataset.info.classes), self.params, recipe)
         queries = images[: math.ceil(len(images) / self.params.accumulate)]
-        least_turns = _COMPILED_CPU_TURNS if device.kind == "cpu" and recipe.compiler else 1
-        steps: list[_Turn] = []
-        inferences: list[_Turn] = []
-        while len(steps) < least_turns or (_signs(steps, inferences) and len(steps) < _DISTURBED_TURNS):
+        engines = [Engine(device, self.network, len(dataset.info.classes), self.params, recipe) for recipe in recipes]
+        for engine in engines:
             engine.start_training()
-            steps.append(timed(lambda: engine.step(images, labels)))
+        steps = in_turns(device, [partial(engine.step, images, labels) for engine in engines], seconds_each)
+        for engine in engines:
             engine.start_evaluating()
-            inferences.append(timed(lambda: engine.predict(queries)))
-        step_ms, inference_ms = min(steps).median_ms, min(inferences).median_ms
-        return Candidate(recipe=recipe, step_ms=step_ms, inference_ms=inference_ms, signs=_signs(steps, inferences))
+        inferences = in_turns(device, [partial(engine.predict, queries) for engine in engines], seconds_each)
+        signs = sorted({*steps.signs, *inferences.signs})
+        return [
+            Candidate(recipe=recipe, step_ms=step_ms, inference_ms=inference_ms, signs=signs)
+            for recipe, step_ms, inference_ms in zip(recipes, steps.times_ms, inferences.times_ms, strict=True)
+        ]
+
+    @staticmethod
+    def _write(path: Path, timed: list[Candidate]) -> None:
+        write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
 
     def _key(self, recipes: list[Recipe]) -> str:
         params, info = self.params, self.dataset.info
