@@ -169,9 +169,9 @@ def search_as_a_long_run(device: Any, settings: params.Params) -> Candidate:
     from segbench_lib.training import _recipes
     from segbench_lib.training._steps import Steps
 
-    timed = Steps(device, data.prepare(settings), settings.changed(compile="off"), "tuned", 1)._candidates
-    label = _recipes.challenger(timed).label
-    return Candidate(recipe=next(recipe for recipe in _recipes.candidates(device, settings) if recipe.label == label))
+    run = Steps(device, data.prepare(settings), settings.changed(compile="off"), "tuned", 1)
+    compiled = {recipe.label: recipe for recipe in _recipes.offered(device, run._job.network, settings)}
+    return Candidate(recipe=compiled[_recipes.challenger(run._candidates).label])
 
 
 def release(device: Any) -> None:

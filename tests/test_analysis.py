@@ -228,9 +228,18 @@ def test_a_choice_made_on_a_busy_machine_is_flagged(tmp_path, undrawn, stock_sig
         assert [row[2] for row in tables(analysis.checks(evidence))["checks"] if "autotuning" in row[0]] == [outcome]
     else:
         assert tainted(evidence) == {"disturbed autotuning": WALL | {"step", "inference"}}
-        assert "every timing of 1 candidate that lost" in text(analysis.checks(evidence))
+        assert "the timing of 1 candidate that lost" in text(analysis.checks(evidence))
     cells = BeautifulSoup(analysis.setup(evidence).markup, "html.parser").select("td")
     assert sum("†" in cell.text for cell in cells) == marks
+
+
+@pytest.mark.parametrize(("signs", "outcome"), [(None, "not checked"), (BUSY["signs"], "flagged in 2 of 2")])
+def test_a_retiming_inherits_what_is_known_of_its_runs_choice(tmp_path, signs, outcome):
+    timed = [{"recipe": {"label": "loser"}, "step_ms": 3, "inference_ms": 2, "signs": signs}]
+    (run,) = records([Card("Ash", 400, seeds=1, changes={"candidates": timed})])
+    again = {key: run[key] for key in run if key != "test"} | {"format": 1, "purpose": "retiming", "candidates": []}
+    rows = tables(analysis.checks(load(tmp_path, [run, again])))["checks"]
+    assert [row[2] for row in rows if "autotuning" in row[0]] == [outcome]
 
 
 def test_the_notebook_builds_the_same_parts_as_the_sections_do_alone(tmp_path, monkeypatch, undrawn):

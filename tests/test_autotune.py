@@ -88,6 +88,31 @@ def test_stocks_best_rival_is_compiled_even_if_it_lost():
     found = [timed("slow", 20, 20), timed("close", 11, 9), timed("stock", 10, 10)]
     assert (_recipes.fastest(found).label, _recipes.challenger(found).label) == ("stock", "close")
     assert _recipes.challenger([Candidate(recipe=Recipe(), problem="failed parity"), found[2]]).label == "stock"
+    assert _recipes.challenger([timed("lopsided", 6, 11), timed("winner", 9, 8), found[2]]).label == "winner"
+
+
+def test_a_race_that_was_interrupted_is_run_again_and_takes_in_the_uncompiled(search, monkeypatch):
+    sizes = []
+
+    def raced(_, found):
+        sizes.append(len(found))
+        if len(sizes) == 1:
+            raise KeyboardInterrupt
+        return found
+
+    monkeypatch.setattr(_recipes._Search, "_raced", raced)
+    with pytest.raises(KeyboardInterrupt):
+        search(epochs=100)
+    assert search(epochs=100) == search(epochs=100) and sizes == [3, 3, 5]
+
+
+def test_candidates_that_do_not_fit_together_keep_their_own_timings(cpu, monkeypatch):
+    def race(*_):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    monkeypatch.setattr(_recipes._Search, "_race", race)
+    found = [timed("ours", 9, 9), timed("stock", 10, 10)]
+    assert _recipes._Search(cpu, *[None] * 6)._raced(found) == found
 
 
 def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):

@@ -41,7 +41,8 @@ def test_a_search_that_is_out_of_time_stops_at_the_first_candidate_that_works(cp
     assert speed.search(cpu, None, params.load("smoke"), 1e9).recipe.label == "a"
 
 
-def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tmp_path):
+@pytest.mark.parametrize("model", ["unet", "segformer"])
+def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tmp_path, model):
     def measure(_, recipe):
         assert not recipe.compiler
         time_ms = 2 if recipe.channels_last else 1
@@ -49,7 +50,7 @@ def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tm
 
     monkeypatch.setattr(_recipes._Search, "_measure", measure)
     monkeypatch.setattr(_recipes._Search, "_raced", lambda _, timed: timed)
-    settings = params.load("smoke", {"compile": "on", "autotune": "auto"}, tmp_path)
+    settings = params.load("smoke", {"compile": "on", "autotune": "auto", "model": model}, tmp_path)
     chosen = speed.search_as_a_long_run(cpu, settings).recipe
     assert (chosen.channels_last, chosen.compiler) == (False, "inductor")
 

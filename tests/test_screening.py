@@ -15,6 +15,7 @@ from reading import said
 from stopping import as_screening
 
 from segbench_lib import InputError, RunError, analysis, params
+from segbench_lib._files import write_json
 from segbench_lib.analysis import _screening
 from segbench_lib.analysis._statistics import difference
 from segbench_lib.cli import main
@@ -146,6 +147,16 @@ def test_a_settled_screening_stops_and_a_second_adds_to_it_unless_redone(paper):
     assert (paper.folder / "screen_cuda_tuned_6.json").exists()
     paper.run(lambda _: 50, lambda *_: True, redo=True)
     assert [len(list(paper.folder.glob(f"{place}screen_*.json"))) for place in ("", "superseded/*/")] == [6, 12]
+
+
+@pytest.mark.parametrize("has_runs", [False, True])
+def test_a_redone_screening_times_the_candidates_again_unless_runs_rest_on_them(paper, has_runs):
+    paper.run(lambda _: 50, lambda *_: True)
+    write_json(kept := paper.folder / "checkpoints" / "candidates-cuda-0.json", [])
+    if has_runs:
+        write_json(paper.folder / "results_cuda_tuned_seed1.json", {})
+    paper.run(lambda _: 50, lambda *_: True, redo=True)
+    assert kept.exists() == has_runs
 
 
 def test_an_endless_compilation_is_left_out_in_time_and_by_name(paper):

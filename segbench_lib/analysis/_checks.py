@@ -103,7 +103,7 @@ def add_facts(runs: pd.DataFrame) -> pd.DataFrame:
         "unexplained_training": runs.slowed_by.where(runs.training_signs.map(len) == 0),
         "unexplained_inference": runs.inference_slack.where(runs.inference_signs.map(len) == 0),
         # A retiming runs the same choice, without having made it.
-        "doubted_losers": runs.disturbed_losers.groupby(runs.entrant).transform("max"),
+        "doubted_losers": runs.disturbed_losers.groupby([runs.entrant, runs.seed]).transform("max"),
         "shared_test_crops": leaked.where(is_trained),
         "near_test_frames": runs.test_frames_near_train.where(is_trained & ~(leaked > 0)),
         # What any training step must hold at once: the weights, the logits, and each batch norm's input.

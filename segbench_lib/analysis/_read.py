@@ -163,7 +163,8 @@ def _identity(record: Measured) -> Row:
 def _disturbed_losers(record: Measured) -> int | None:
     """Candidates of `tuned` that might have won on a quiet machine."""
     losers = [one for one in record.candidates if one.step_ms and one.recipe.label != record.recipe.label]
-    return None if any(one.signs is None for one in losers) else sum(bool(one.signs) for one in losers)
+    is_unknown = getattr(record, "purpose", "") == "retiming" or any(one.signs is None for one in losers)
+    return None if is_unknown else sum(bool(one.signs) for one in losers)
 
 
 def _work(record: Measured) -> Row:

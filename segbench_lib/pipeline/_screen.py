@@ -202,8 +202,10 @@ class Screen:
             for path, launch in own.items()
             if redo or codes.get(launch.model.name, launch.environment.code) != launch.environment.code
         ]
+        # The timings of `tuned`'s candidates stay while runs rest on them, so that all seeds run one recipe.
+        is_choice_free = redo and not any(self._folder.glob("results_*.json"))
         if stale:
-            set_aside(*stale)
+            set_aside(*stale, *(self._folder.glob("checkpoints/candidates-*.json") if is_choice_free else ()))
             reason = "--redo was given" if redo else "the code has changed"
             print(f"Moved {plural(len(stale), 'earlier screening')} to superseded/: {reason}.", flush=True)
         for entrant in self._entrants:

@@ -2,7 +2,8 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -57,6 +58,19 @@ def candidates(device: Device, params: Params) -> list[Recipe]:
     ]
 
 
+def offered(device: Device, network: nn.Module, params: Params) -> list[Recipe]:
+    """Without those that come to the same for this network and optimiser, or a label for what is not done."""
+    distinct: dict[Recipe, Recipe] = {}
+    for wanted in candidates(device, params):
+        recipe = applicable(wanted, network)
+        if recipe != wanted:
+            kept = [words for words in recipe.label.split(", ") if words not in _REWRITE_WORDS]
+            recipe = recipe.but(label=", ".join(kept) or "plain")
+        if recipe.is_stock or recipe.but(label="") not in distinct:
+            distinct[recipe.but(label="")] = recipe
+    return list(distinct.values())
+
+
 def autotune(
     device: Device,
     team: Team,
@@ -67,8 +81,8 @@ def autotune(
     parity: Callable[[Recipe], Parity | None],
 ) -> list[Candidate]:
     """Candidates are timed once for a machine, a network and a batch, so that every seed runs the same recipe."""
-    timed = _Search(device, network, dataset, params, team.size, parity).run(setting) if team.leads else []
-    return team.gather(timed)[0]
+    search = _Search(device, network, dataset, params, team.size, parity, team.processes_here())
+    return team.gather(search.run(setting) if team.leads else [])[0]
 
 
 def fastest(timed: list[Candidate]) -> Recipe:
@@ -91,7 +105,19 @@ def fastest(timed: list[Candidate]) -> Recipe:
 
 def challenger(timed: list[Candidate]) -> Recipe:
     """What a CPU compiles beside stock. Compiling adds rewrites, so it may win even if it has lost so far."""
-    return fastest([one for one in timed if not (one.recipe.is_stock or one.problem)] or timed)
+    winner, rivals = fastest(timed), [one for one in timed if not (one.recipe.is_stock or one.problem)]
+    return fastest(rivals) if winner.is_stock and rivals else winner
+
+
+@contextmanager
+def _is_fatal(marker: Path) -> Iterator[bool]:
+    """A vendor's runtime may end the process instead of raising. `marker` counts how often it has, in this block."""
+    deaths = read_json(marker) if marker.exists() else 0
+    write_json(marker, deaths + 1)
+    try:
+        yield deaths >= MOST_DEATHS
+    finally:
+        marker.unlink(missing_ok=True)
 
 
 @dataclass
@@ -102,28 +128,17 @@ class _Search:
     params: Params
     cards: int
     parity: Callable[[Recipe], Parity | None]
+    family: set[int]
 
     def run(self, setting: str) -> list[Candidate]:
         if (path := self._path(setting)).exists():  # the first release's choice, which its other seeds ran
             return self._read(path)
-        timed = self._timed(self._offered(self.params), [])
+        timed = self._timed(offered(self.device, self.network, self.params), [])
         if self.device.kind == "cpu" and self.params.compile == "auto" and self._forecast_s(timed) > REPAYING_S:
             wanted = (STOCK, challenger(timed).label)
-            compiled = self._offered(self.params.model_copy(update={"compile": "on"}))
+            compiled = offered(self.device, self.network, self.params.model_copy(update={"compile": "on"}))
             return self._timed([r.but(label=f"{r.label}, compiled") for r in compiled if r.label in wanted], timed)
         return timed
-
-    def _offered(self, params: Params) -> list[Recipe]:
-        """Without those that come to the same for this network and optimiser, or a label for what is not done."""
-        distinct: dict[Recipe, Recipe] = {}
-        for wanted in candidates(self.device, params):
-            recipe = applicable(wanted, self.network)
-            if recipe != wanted:
-                kept = [words for words in recipe.label.split(", ") if words not in _REWRITE_WORDS]
-                recipe = recipe.but(label=", ".join(kept) or "plain")
-            if recipe.is_stock or recipe.but(label="") not in distinct:
-                distinct[recipe.but(label="")] = recipe
-        return list(distinct.values())
 
     @property
     def _batch_size(self) -> int:
@@ -140,41 +155,33 @@ class _Search:
         with locked(
             path.with_suffix(".lock"), _LOCK_WAIT_S, "Another process is still timing the candidates of `tuned`."
         ):
-            timed = earlier + self._completed(path, recipes)
+            timed = self._completed(path, recipes, earlier)
             if all(candidate.problem for candidate in timed):
                 path.unlink()  # a list with no winner is not worth keeping
         fastest(timed)
         return timed
 
-    def _completed(self, path: Path, recipes: list[Recipe]) -> list[Candidate]:
-        """Each is saved once timed, so a search that is cut short goes on."""
-        timed = self._read(path) if path.exists() else []
-        for recipe in recipes[len(timed) :]:
-            timed.append(self._attempt_unless_fatal(recipe, path.with_suffix(".trying")))
-            self._write(path, timed)
+    def _completed(self, path: Path, recipes: list[Recipe], earlier: list[Candidate]) -> list[Candidate]:
+        """Each is saved once timed, so a search that is cut short goes on. The last is saved after the race of all."""
+        timed = self._read(path) if path.exists() else list(earlier)
+        for recipe in recipes[len(timed) - len(earlier) :]:
+            with _is_fatal(path.with_suffix(".trying")) as is_fatal:
+                killed = Candidate(recipe=recipe, problem="the process was killed here twice")
+                timed.append(killed if is_fatal else self._attempt(recipe))
+            if recipe == recipes[-1]:
+                with _is_fatal(path.with_suffix(".racing")) as is_fatal:
+                    timed = timed if is_fatal else self._raced(timed)
+            write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
             if timed[-1].problem and is_spoilt(self.device):
                 raise RunError(
                     f"Trying the setting '{recipe.label}' left {self.device.name} unusable for this process. "
                     "Start again, in a new kernel; that setting is then passed over."
                 )
-            if recipe == recipes[-1]:
-                self._write(path, timed := self._raced(timed))
             if recipe.graphs or recipe == recipes[-1] and recipe.compiler:
                 self.device.forget_compiled()  # or its graphs' memory would stay reserved for the whole run
             gc.collect()
             self.device.release_memory()
         return timed
-
-    def _attempt_unless_fatal(self, recipe: Recipe, marker: Path) -> Candidate:
-        """A vendor's runtime may end the process instead of raising. `marker` counts how often it has."""
-        deaths = read_json(marker) if marker.exists() else 0
-        write_json(marker, deaths + 1)
-        try:
-            if deaths >= MOST_DEATHS:
-                return Candidate(recipe=recipe, problem="the process was killed here twice")
-            return self._attempt(recipe)
-        finally:
-            marker.unlink(missing_ok=True)
 
     def _attempt(self, recipe: Recipe) -> Candidate:
         try:
@@ -182,7 +189,7 @@ class _Search:
         except (InputError, RunError):
             raise
         except Exception as error:  # one setting that a back end lacks must not cost the others
-            if compiler_fault(error) and recipe == self._offered(self.params)[0]:
+            if compiler_fault(error) and recipe == offered(self.device, self.network, self.params)[0]:
                 raise  # without a compiler this device would meet the others unarmed
             problem = "did not compile" if compiler_fault(error) else f"raised {type(error).__name__}"
             return Candidate(recipe=recipe, problem="out of memory" if self.device.is_out_of_memory(error) else problem)
@@ -197,7 +204,12 @@ class _Search:
         working = [one.recipe for one in timed if not one.problem]
         if self.device.kind != "cpu" or len(working) < 2:
             return timed
-        found = iter(self._race(working, 2 * _SECONDS_EACH))
+        try:
+            found = iter(self._race(working, 2 * _SECONDS_EACH))
+        except Exception as error:
+            if self.device.is_out_of_memory(error):  # each fits alone, and has been timed so
+                return timed
+            raise
         return [one if one.problem else next(found) for one in timed]
 
     def _race(self, recipes: list[Recipe], seconds_each: float) -> list[Candidate]:
@@ -208,19 +220,19 @@ class _Search:
         engines = [Engine(device, self.network, len(dataset.info.classes), self.params, recipe) for recipe in recipes]
         for engine in engines:
             engine.start_training()
-        steps = in_turns(device, [partial(engine.step, images, labels) for engine in engines], seconds_each)
+        steps = in_turns(
+            device, [partial(engine.step, images, labels) for engine in engines], seconds_each, self.family
+        )
         for engine in engines:
             engine.start_evaluating()
-        inferences = in_turns(device, [partial(engine.predict, queries) for engine in engines], seconds_each)
+        inferences = in_turns(
+            device, [partial(engine.predict, queries) for engine in engines], seconds_each, self.family
+        )
         signs = sorted({*steps.signs, *inferences.signs})
         return [
             Candidate(recipe=recipe, step_ms=step_ms, inference_ms=inference_ms, signs=signs)
             for recipe, step_ms, inference_ms in zip(recipes, steps.times_ms, inferences.times_ms, strict=True)
         ]
-
-    @staticmethod
-    def _write(path: Path, timed: list[Candidate]) -> None:
-        write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
 
     def _key(self, recipes: list[Recipe]) -> str:
         params, info = self.params, self.dataset.info

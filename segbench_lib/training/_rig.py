@@ -2,7 +2,6 @@
 
 import gc
 import math
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from segbench_lib._errors import InputError, RunError
-from segbench_lib._load import LoadWatch, own_processes
+from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
 from segbench_lib.params import Params
@@ -75,8 +74,7 @@ class Rig:
             step_s = min(clock.time(lambda: self.engine.step(*batch)) for _ in range(2))
             self.engine.rewind()
         self.step_s = job.team.gather(step_s)[0]  # rough, for planning; the same on every card
-        ranks = job.team.gather((platform.node(), own_processes()))
-        self._family = {process for host, processes in ranks if host == platform.node() for process in processes}
+        self._family = job.team.processes_here()
 
     def train(
         self, clock: Clock, epoch: int, steps: int | None = None, on_step: Callable[[], object] | None = None

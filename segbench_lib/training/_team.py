@@ -1,6 +1,7 @@
 """The processes that train one network together: one alone, or one a card under torchrun."""
 
 import os
+import platform
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import TypeVar
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from segbench_lib._load import own_processes
 from segbench_lib.devices import Device
 
 T = TypeVar("T")
@@ -38,6 +40,11 @@ class Team:
     def share(self, batch: list[int]) -> list[int]:
         """This card's part of a global batch. Filler evens the parts out, so each sample counts once."""
         return (batch + [FILLER] * (-len(batch) % self.size))[self.rank :: self.size]
+
+    def processes_here(self) -> set[int]:
+        """Those of every rank on this host, whose work is no disturbance. All ranks must ask."""
+        ranks = self.gather((platform.node(), own_processes()))
+        return {process for host, processes in ranks if host == platform.node() for process in processes}
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:

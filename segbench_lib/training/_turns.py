@@ -1,6 +1,6 @@
 """Timing rival pieces of work call by call, so that a change in the machine's speed falls on all of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ class Timed(NamedTuple):
     signs: list[str]  # of other work, if no try was free of them
 
 
-def in_turns(device: Device, works: Sequence[Work], seconds_each: float) -> Timed:
+def in_turns(device: Device, works: Sequence[Work], seconds_each: float, family: Collection[int] = ()) -> Timed:
     clock, monitor = Clock(device), Monitor(device)
     rounds_s: list[list[float]] = []
 
@@ -31,7 +31,7 @@ def in_turns(device: Device, works: Sequence[Work], seconds_each: float) -> Time
     repeat_for(clock, one_round, 0, _WARM_ROUNDS, _WARM_ROUNDS)
     for _ in range(_MOST_TRIES):
         rounds_s.clear()
-        watch = LoadWatch()
+        watch = LoadWatch(family)
         repeat_for(clock, one_round, seconds_each * len(works), least=5, most=100)
         if not (signs := monitor.load(watch).signs):
             break
