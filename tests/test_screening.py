@@ -54,7 +54,8 @@ def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(t
     assert main(["screen", *where]) == 0 and "--set accumulate=2" in capsys.readouterr().out
     record = read(tmp_path / "executed" / "smoke" / "screen_cpu_tuned_1.json")
     assert (record["params"]["accumulate"], record["timing"]["batch_size"], record["purpose"]) == (2, 8, "screening")
-    assert record["parity"]["output_error"] < 1e-3 and record["history"][0]["load"] and "test" not in record
+    most_error = {"fp32": 1e-3, "bf16": 2e-2}[record["recipe"]["precision"]]  # whichever this processor favours
+    assert record["parity"]["output_error"] < most_error and record["history"][0]["load"] and "test" not in record
     assert (record["cameras"]["height"], record["cameras"]["width"], len(record["data"]["classes"])) == (50, 70, 20)
     page = (tmp_path / "report" / "report.html").read_text()
     assert all(text in page for text in ("does not measure quality", "The batch was cut up", 'id="cameras"'))
