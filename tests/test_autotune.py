@@ -53,7 +53,7 @@ def search(cpu, generated, tmp_path, monkeypatch):
     run.errors = {}
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     monkeypatch.setattr(_recipes._Search, "_measure", measure)
-    monkeypatch.setattr(_recipes._Search, "_raced", lambda _, timed: timed)
+    monkeypatch.setattr(_recipes._Search, "_side_by_side", lambda _, timed: timed)
     return run
 
 
@@ -100,7 +100,7 @@ def test_a_race_that_was_interrupted_is_run_again_and_takes_in_the_uncompiled(se
             raise KeyboardInterrupt
         return found
 
-    monkeypatch.setattr(_recipes._Search, "_raced", raced)
+    monkeypatch.setattr(_recipes._Search, "_side_by_side", raced)
     with pytest.raises(KeyboardInterrupt):
         search(epochs=100)
     assert search(epochs=100) == search(epochs=100) and sizes == [3, 3, 5]
@@ -110,9 +110,9 @@ def test_candidates_that_do_not_fit_together_keep_their_own_timings(cpu, monkeyp
     def race(*_):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-    monkeypatch.setattr(_recipes._Search, "_race", race)
+    monkeypatch.setattr(_recipes._Search, "_time", race)
     found = [timed("ours", 9, 9), timed("stock", 10, 10)]
-    assert _recipes._Search(cpu, *[None] * 6)._raced(found) == found
+    assert _recipes._Search(cpu, *[None] * 6)._side_by_side(found) == found
 
 
 def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):

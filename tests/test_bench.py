@@ -49,7 +49,7 @@ def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tm
         return Candidate(recipe=recipe, step_ms=time_ms, inference_ms=time_ms)
 
     monkeypatch.setattr(_recipes._Search, "_measure", measure)
-    monkeypatch.setattr(_recipes._Search, "_raced", lambda _, timed: timed)
+    monkeypatch.setattr(_recipes._Search, "_side_by_side", lambda _, timed: timed)
     settings = params.load("smoke", {"compile": "on", "autotune": "auto", "model": model}, tmp_path)
     chosen = speed.search_as_a_long_run(cpu, settings).recipe
     assert (chosen.channels_last, chosen.compiler) == (False, "inductor")

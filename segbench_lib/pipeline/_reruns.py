@@ -26,6 +26,7 @@ from segbench_lib.records import (
     Result,
     SweepRecord,
     TuningRecord,
+    candidates_file,
     device_slug,
     new_superseded,
     read_if_sound,
@@ -54,7 +55,7 @@ def settle_runs(params: Params, dataset: Dataset, devices: Findings, redo: bool 
         _rename_checkpoints(params, run)
         if redo:
             unfinished = {path.parent for path in folder.glob(f"checkpoints/{run.name}-*/epoch_*.pt")}
-            autotuned = folder.glob(f"checkpoints/candidates-{device_slug(run.device)}-{'?' * 16}.json")
+            autotuned = folder.glob(candidates_file(run.device, "?" * 16))
             shelf.redo(folder / f"results_{run.name}.json", *unfinished, *autotuned)
     _set_aside_stray_retimings(folder)
     shelf.tell()

@@ -21,6 +21,7 @@ from segbench_lib.records import (
     STUDY_CLASSES,
     TRAIN,
     Launch,
+    candidates_file,
     code_digest,
     next_launch,
     read_if_sound,
@@ -204,8 +205,9 @@ class Screen:
         ]
         # The timings of `tuned`'s candidates stay while runs rest on them, so that all seeds run one recipe.
         is_choice_free = redo and not any(self._folder.glob("results_*.json"))
+        devices = {entrant.device for entrant in self._entrants if is_choice_free}
         if stale:
-            set_aside(*stale, *(self._folder.glob("checkpoints/candidates-*.json") if is_choice_free else ()))
+            set_aside(*stale, *(path for device in devices for path in self._folder.glob(candidates_file(device, "*"))))
             reason = "--redo was given" if redo else "the code has changed"
             print(f"Moved {plural(len(stale), 'earlier screening')} to superseded/: {reason}.", flush=True)
         for entrant in self._entrants:

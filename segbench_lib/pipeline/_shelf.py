@@ -11,6 +11,7 @@ from segbench_lib.pipeline._changes import Facts, finished_at
 from segbench_lib.records import (
     Result,
     SweepRecord,
+    candidates_file,
     checkpoints_id_of,
     device_slug,
     new_superseded,
@@ -132,7 +133,7 @@ class Shelf:
         if isinstance(item.record, Result) and all(facts.get(name) == item.facts.get(name) for name in _NAMING_FACTS):
             device, ending = device_slug(item.device), checkpoints_id_of(item.record)
             begun = {path.parent for path in self.folder.glob(f"checkpoints/*{device}_*-{ending}/epoch_*.pt")}
-            set_aside(self.folder / "checkpoints" / f"candidates-{device}-{ending}.json", *begun)
+            set_aside(self.folder / candidates_file(item.device, ending), *begun)
 
     def _baseline_of(self, item: Item) -> Path:
         return self.folder / "baseline" / digest(item.facts, item.stranger)[:8]

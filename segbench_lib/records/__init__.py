@@ -6,6 +6,7 @@ from segbench_lib._lazy import on_first_use
 from segbench_lib.records._bundle import PARTS_TYPE, pack_bundle, shared_settings
 from segbench_lib.records._folder import (
     Contents,
+    candidates_file,
     checkpoints_id,
     checkpoints_id_of,
     device_slug,

@@ -52,6 +52,11 @@ def checkpoints_id_of(result: Result) -> str:
     return checkpoints_id(result.run.key, result.run.cards, made_on.hardware, made_on.versions.get("torch"))
 
 
+def candidates_file(device: str, key: str) -> str:
+    """Where autotuning keeps its timings, from the results folder. `key` may be a glob's pattern."""
+    return f"checkpoints/candidates-{device_slug(device)}-{key}.json"
+
+
 def next_launch(folder: Path, name: str) -> int:
     endings = [path.stem.removeprefix(f"{name}_") for path in folder.glob(f"{name}_*.json")]
     return 1 + max((int(ending) for ending in endings if ending.isdecimal()), default=0)

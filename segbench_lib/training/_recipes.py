@@ -22,8 +22,8 @@ from segbench_lib.records import (
     Candidate,
     Parity,
     Recipe,
+    candidates_file,
     code_digest,
-    device_slug,
     fastest_stock,
 )
 from segbench_lib.training._engine import Engine, applicable
@@ -133,11 +133,11 @@ class _Search:
     def run(self, setting: str) -> list[Candidate]:
         if (path := self._path(setting)).exists():  # the first release's choice, which its other seeds ran
             return self._read(path)
-        timed = self._timed(offered(self.device, self.network, self.params), [])
+        timed = self._kept(offered(self.device, self.network, self.params), [])
         if self.device.kind == "cpu" and self.params.compile == "auto" and self._forecast_s(timed) > REPAYING_S:
             wanted = (STOCK, challenger(timed).label)
             compiled = offered(self.device, self.network, self.params.model_copy(update={"compile": "on"}))
-            return self._timed([r.but(label=f"{r.label}, compiled") for r in compiled if r.label in wanted], timed)
+            return self._kept([r.but(label=f"{r.label}, compiled") for r in compiled if r.label in wanted], timed)
         return timed
 
     @property
@@ -149,7 +149,7 @@ class _Search:
         step_ms = next(one.step_ms or 0 for one in timed if one.recipe == chosen)
         return self.params.epochs * epoch_in_steps(self.dataset, self._batch_size) * step_ms / 1e3
 
-    def _timed(self, recipes: list[Recipe], earlier: list[Candidate]) -> list[Candidate]:
+    def _kept(self, recipes: list[Recipe], earlier: list[Candidate]) -> list[Candidate]:
         """`earlier`, then `recipes`. Seeds that start together on a cluster wait for the first one's choice."""
         path = self._path(self._key(recipes))
         with locked(
@@ -170,7 +170,7 @@ class _Search:
                 timed.append(killed if is_fatal else self._attempt(recipe))
             if recipe == recipes[-1]:
                 with _is_fatal(path.with_suffix(".racing")) as is_fatal:
-                    timed = timed if is_fatal else self._raced(timed)
+                    timed = timed if is_fatal else self._side_by_side(timed)
             write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
             if timed[-1].problem and is_spoilt(self.device):
                 raise RunError(
@@ -197,22 +197,22 @@ class _Search:
     def _measure(self, recipe: Recipe) -> Candidate:
         if (found := self.parity(recipe)) and not found.passed:
             return Candidate(recipe=recipe, problem="failed parity")
-        return self._race([recipe], _SECONDS_EACH)[0]
+        return self._time([recipe], _SECONDS_EACH)[0]
 
-    def _raced(self, timed: list[Candidate]) -> list[Candidate]:
+    def _side_by_side(self, timed: list[Candidate]) -> list[Candidate]:
         """A CPU's speed drifts within seconds, by more than its candidates differ. So they are timed side by side."""
         working = [one.recipe for one in timed if not one.problem]
         if self.device.kind != "cpu" or len(working) < 2:
             return timed
         try:
-            found = iter(self._race(working, 2 * _SECONDS_EACH))
+            found = iter(self._time(working, 2 * _SECONDS_EACH))
         except Exception as error:
             if self.device.is_out_of_memory(error):  # each fits alone, and has been timed so
                 return timed
             raise
         return [one if one.problem else next(found) for one in timed]
 
-    def _race(self, recipes: list[Recipe], seconds_each: float) -> list[Candidate]:
+    def _time(self, recipes: list[Recipe], seconds_each: float) -> list[Candidate]:
         device, dataset = self.device, self.dataset
         numbers = list(range(math.ceil(self._batch_size / self.cards)))
         images, labels = (torch.from_numpy(part).to(device.torch_device) for part in dataset.batch("train", numbers))
@@ -247,7 +247,7 @@ class _Search:
         )
 
     def _path(self, key: str) -> Path:
-        return self.params.results_folder / "checkpoints" / f"candidates-{device_slug(self.device.name)}-{key}.json"
+        return self.params.results_folder / candidates_file(self.device.name, key)
 
     @staticmethod
     def _read(path: Path) -> list[Candidate]:
