@@ -39,6 +39,7 @@ class LoadWatch:
         self._start = _read_counters(self.family)
 
     def stop(self, card_processes: int | None = None, card_clock_mhz: float | None = None) -> Load:
+        self.family |= _working_processes()  # loader workers may have started since
         start, end = self._start, _read_counters(self.family)
         seconds = end.at_s - start.at_s
         idle_s = _rise(start.idle_s, end.idle_s)

@@ -16,6 +16,7 @@ from segbench_lib import InputError, params, tuning
 from segbench_lib._files import write_json
 from segbench_lib.params._tune import Tune
 from segbench_lib.records import _judging
+from segbench_lib.records._result import Load
 from segbench_lib.records._tuning import Evaluation, Range, Trial, TrialFailed
 from segbench_lib.tuning import _sensitivity, _space
 from segbench_lib.tuning._ledger import Ledger
@@ -322,6 +323,47 @@ def test_the_real_objective_fails_one_trial(cpu, generated, model, detail):
     objective = training.Objective(cpu, generated, params.load("smoke", {"model": f"own_models:{model}"}))
     with pytest.raises(TrialFailed, match=detail):
         list(objective({"batch_size": 8}, 1))
+
+
+class Slowed(Made):
+    """Other work triples the time of the first `count` trainings on the fresh seeds."""
+
+    def __init__(self, data, count):
+        super().__init__(data)
+        self.count = count
+
+    def __call__(self, settings, seed):
+        self.count -= 1
+        self.signs = ["steal time"] if self.count >= 0 else []
+        pace = 3 if self.signs else 1
+        return (Evaluation(epoch, pace * epoch, 0.25 * epoch, 10.0 * pace * epoch) for epoch in (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("count", "costs", "lost_s"),
+    [
+        (0, [2, 2, 2], [0, 0, 0]),
+        (2, [2, 2, 2], [120, 0, 0]),
+        (4, [6, 6, 2], [120, 0, 0]),  # after three tries in vain, the next seed has one
+    ],
+)
+def test_a_disturbed_fresh_seed_is_trained_again(generated, tmp_path, count, costs, lost_s):
+    settings = {"tune.objective": "seconds", "tune.judge_seeds": 3, "retimes": 2}
+    judged = new_search(Slowed(generated.info, count), tmp_path, **settings).finish().default_judged
+    assert [one.cost for one in judged] == costs and [one.lost_s for one in judged] == lost_s
+    assert [one.device_s - one.lost_s for one in judged] == [10 * cost for cost in costs]
+    assert [bool(one.signs) for one in judged] == [cost == 6 for cost in costs]
+
+
+def test_the_real_objective_keeps_the_signs_of_each_whole_epoch(cpu, generated, monkeypatch):
+    from segbench_lib import _load, training
+
+    readings = iter([["steal time"], [], [], ["run-queue delay"], [], [], [], []])
+    monkeypatch.setattr(_load.LoadWatch, "stop", lambda _: Load(signs=next(readings)))
+    objective = training.Objective(cpu, generated, params.load("smoke", {"epochs": 3}))
+    seen = [objective.signs for _ in objective({}, 1)]
+    assert seen == [["steal time"], [], [], *3 * [["run-queue delay"]]]
+    assert [objective.signs for _ in objective({"epochs": 1}, 2)] == [[], []]
 
 
 def test_a_trial_is_the_real_loop_and_never_reads_the_test_split(cpu, generated, tmp_path, monkeypatch):

@@ -96,6 +96,32 @@ def test_a_lead_within_the_noise_is_not_claimed(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("objective", "slowed", "is_claimed", "has_saving", "is_told"),
+    [
+        ("seconds", "default", False, False, True),
+        ("seconds", "choice", True, False, True),  # it leads even so
+        ("seconds", "search", True, True, True),
+        ("epochs", "default", True, False, True),
+        ("epochs", "search", True, True, False),
+        ("seconds", None, True, True, False),
+    ],
+)
+def test_nothing_is_claimed_that_other_work_could_explain(tmp_path, objective, slowed, is_claimed, has_saving, is_told):
+    record = study(objective=objective)
+    found = record.strategies["bayesian"]
+    if slowed:
+        {"default": record.default_judged, "choice": found.judged, "search": found.trials}[slowed][0].signs = [
+            "steal time"
+        ]
+    evidence, _, said = section(tmp_path, record)
+    assert (f"75% fewer {objective}" in said) == is_claimed != ("no reduction can be claimed" in said)
+    assert ("saves 3.0 h" in said) == has_saving
+    assert ("slowed 1 of 10 trials (steal time)" in said) == is_told
+    files = dict(analysis.tuning(evidence).files)
+    assert ("disturbed" in files["tables/tuning-savings.csv"]) != has_saving
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"winner": "random"}, "must be judged"),

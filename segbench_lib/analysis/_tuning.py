@@ -18,6 +18,7 @@ from segbench_lib.records import (
     Strategy,
     Trial,
     TuningRecord,
+    disturbed,
     gain,
     gain_over_default,
     is_shown,
@@ -66,6 +67,9 @@ def compare(study: TuningRecord, usd_per_hour: float = math.nan) -> dict[str, di
             row |= {"is_shown": is_shown(gain), **_saving(default, strategy.judged)}
             row["saved_usd"] = row["saved_hours"] * usd_per_hour
             row["repay"] = _repay(strategy.device_hours, row["saved_hours"])
+            if disturbed([*default, *strategy.judged]):
+                row |= _marked("saved_hours", "saved_usd", "repay")
+                row |= _marked("cut") if study.objective == "seconds" else {}
         elif strategy.best == study.default:
             row["repay"] = "never"
         rows[name] = row
@@ -119,13 +123,19 @@ def _costs(trials: Sequence[Trial]) -> np.ndarray:
 
 
 def _judged(trials: Sequence[Trial], objective: str) -> dict[str, Any]:
-    return {
+    marks = _marked("cost") if objective == "seconds" and disturbed(trials) else {}
+    return marks | {
         "cost": typical_cost(trials, objective) or (math.inf if trials else math.nan),
         "costs": [trial.cost if trial.state == "reached" else trial.state for trial in trials],
         "cost_runs": len(trials),
         "cost_missed": misses(trials),
+        "disturbed": disturbed(trials),
         "reached_at_once": sum(trial.state == "reached" and len(trial.curve) == 1 for trial in trials),
     }
+
+
+def _marked(*figures: str) -> dict[str, Any]:
+    return {f"{figure}_flags": ("disturbed",) for figure in figures}
 
 
 def _progress(study: TuningRecord) -> list[Any]:

@@ -26,7 +26,15 @@ from segbench_lib.records._folder import (
     write_record,
 )
 from segbench_lib.records._import import import_files
-from segbench_lib.records._judging import gain, gain_over_default, is_shown, misses, pick_winner, typical_cost
+from segbench_lib.records._judging import (
+    disturbed,
+    gain,
+    gain_over_default,
+    is_shown,
+    misses,
+    pick_winner,
+    typical_cost,
+)
 from segbench_lib.records._keys import (
     PACE_FREE_SETTINGS,
     Basis,

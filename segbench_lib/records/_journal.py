@@ -56,6 +56,7 @@ def add_record(storage: BaseStorage, label: str, record: TuningRecord) -> None:
     study = _study(storage, f"winners {label}", head)
     for name, trials in record.judged.items():
         attributes = {"strategy": name, "seeds": len(trials), "missed": _judging.misses(trials)}
+        attributes["disturbed"] = _judging.disturbed(trials)
         cost = _judging.typical_cost(trials, record.objective)
         state = "failed" if cost is None else "reached" if _judging.can_win(trials) else "missed"
         study.add_trial(_frozen(head, trials, state, cost, attributes, name == record.winner))
@@ -67,7 +68,7 @@ def add_trials(
     study = _study(storage, name, head)
     for trial in trials:
         attributes = {"outcome": trial.state} | trial.model_dump(
-            include={"purpose", "round", "seed", "epochs", "best_miou", "device", "detail"}, exclude_none=True
+            include={"purpose", "round", "seed", "epochs", "best_miou", "device", "detail", "signs"}, exclude_none=True
         )
         is_chosen = chosen is None or trial.settings == chosen
         study.add_trial(_frozen(head, [trial], trial.state, trial.cost, attributes, is_chosen))

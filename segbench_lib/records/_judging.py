@@ -20,6 +20,10 @@ def misses(trials: Sequence[Trial]) -> int:
     return sum(trial.state != "reached" for trial in trials)
 
 
+def disturbed(trials: Sequence[Trial]) -> int:
+    return sum(bool(trial.signs) for trial in trials)
+
+
 def typical_cost(trials: Sequence[Trial], objective: str) -> float | None:
     """The geometric mean over seeds, with a miss at what it spent. None if a seed failed, which has no cost."""
     if not trials or any(trial.state == "failed" for trial in trials):

@@ -59,7 +59,8 @@ class Trial(Stored):
     round: Count = 0
     detail: str | None = None
     curve: list[tuple[Amount, Share]] = []  # the cost so far and the mIoU, at each validation
-    lost_s: Amount = 0.0  # the part of device_s that went on interrupted attempts
+    lost_s: Amount = 0.0  # the part of device_s that went on interrupted or disturbed attempts
+    signs: list[str] | None = None  # of other work on the machine; None where none were looked for
     started_at: str | None = None
     environment: str | None = None  # a key of the record's `environments`
 

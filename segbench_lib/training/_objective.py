@@ -4,6 +4,7 @@ import gc
 import math
 from collections.abc import Iterator, Mapping
 
+from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
 from segbench_lib.models import describe, first_network, refresh_code
@@ -15,6 +16,7 @@ from segbench_lib.training._failures import explained
 from segbench_lib.training._feeds import open_feed, settle_feed
 from segbench_lib.training._loop import Loop
 from segbench_lib.training._losses import check_loss
+from segbench_lib.training._monitor import Monitor
 from segbench_lib.training._provenance import environment, model_libraries
 from segbench_lib.training._recipes import default_recipe
 from segbench_lib.training._scores import scores
@@ -29,6 +31,8 @@ class Objective:
         self._params = params
         self.device = device.name
         self.data = dataset.info
+        self._monitor = Monitor(device)
+        self.signs: list[str] = []  # of other work, in the latest trial up to its latest evaluation
         classes = len(self.data.classes)
         refresh_code(params.model, params.loss)
         check_loss(params, classes)
@@ -43,6 +47,7 @@ class Objective:
         clock = Clock(self._device)
         params = self._params.changed(**settings, cards=[1])
         out_of_memory = False
+        self.signs = []
         with explained(self._device, params.batch_size):
             try:
                 with self._device.memory_guard():
@@ -65,10 +70,12 @@ class Objective:
         times = params.tune.evaluations_per_epoch
         ends = sorted({math.ceil(steps * part / times) for part in range(1, times + 1)})
         for epoch in range(params.epochs):
+            watch, earlier_signs = LoadWatch(), self.signs  # an epoch is judged whole, as in a run
             for start, end in zip([0, *ends], ends, strict=False):
                 with clock.part("training"):
                     train_loss, _ = loop.train(epoch, range(start, end))
                     loss, confusion = loop.evaluate("val")
+                self.signs = sorted({*earlier_signs, *self._monitor.load(watch).signs})
                 if not math.isfinite(train_loss + loss):
                     raise TrialFailed("diverged", clock.total_s())
                 yield Evaluation(

@@ -65,7 +65,7 @@ class Ledger:
             progress = self._folder / "running" / f"{slot}.json"
             lost_s = sum(read_json(progress).values()) if progress.exists() else 0.0
             if trial := work(number, self._meter(progress, lost_s)):
-                trial.lost_s = lost_s
+                trial.lost_s += lost_s
                 trial.device_s += lost_s
             write_json(self._folder / "trials" / f"{slot}.json", TrialFile(trial=trial).model_dump(mode="json"))
             progress.unlink(missing_ok=True)

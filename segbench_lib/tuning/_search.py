@@ -40,7 +40,7 @@ from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
 
 
 class Trainer(Protocol):
-    """It may also have an `environment`, by which the report prices its time."""
+    """It may also have an `environment`, by which the report prices its time, and its last trial's `signs`."""
 
     device: str
     data: DataInfo
@@ -62,7 +62,9 @@ class Search:
         self._space = _space.initial_space(params.tune)
         self._default = {name: getattr(params, name) for name in self._space}
         ledger = Ledger(self._folder, _announce)
-        self._bench = Bench(objective, ledger, params.tune, trial_epochs(params), device=objective.device)
+        self._bench = Bench(
+            objective, ledger, params.tune, trial_epochs(params), device=objective.device, retimes=params.retimes
+        )
         head = StudyHead(objective=params.tune.objective, space=self._space, default=self._default)
         write_json(self._folder / "study.json", head.model_dump(mode="json"))
         if environment := getattr(objective, "environment", None):
@@ -226,5 +228,6 @@ def _announce(slot: str, trial: Trial) -> None:
     shown = ", ".join(f"{name} {value}" for name, value in trial.settings.items())
     outcome = "trained" if trial.purpose == "baseline" else f"{trial.state} after {number(trial.epochs)} epochs"
     detail = trial.detail or f"mIoU {trial.best_miou:.3f}"
-    lost = f", {number(trial.lost_s, 2)} of them before an interrupt" if trial.lost_s else ""
-    print(f"{slot}: {shown}: {outcome}, {detail}, {number(trial.device_s, 2)} s{lost}", flush=True)
+    lost = f", {number(trial.lost_s, 2)} of them on earlier attempts" if trial.lost_s else ""
+    disturbed = f", disturbed ({', '.join(trial.signs)})" if trial.signs else ""
+    print(f"{slot}: {shown}: {outcome}, {detail}, {number(trial.device_s, 2)} s{lost}{disturbed}", flush=True)

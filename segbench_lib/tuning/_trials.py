@@ -13,6 +13,7 @@ from segbench_lib.records import Evaluation, Purpose, Setting, Trial, TrialFaile
 from segbench_lib.tuning._ledger import Ledger, Meter
 
 Train = Callable[[Mapping[str, Setting], int], Iterable[Evaluation]]
+Affords = Callable[[float, float], bool]  # told the time spent and that of the last stretch
 MOST_PENALTY = 4.0
 OUT_OF_TIME = "the budget ran out"
 STEP_MARGIN = 1.5  # the stretch to the next validation may take this much longer than the last
@@ -38,6 +39,7 @@ class Bench:
     target: float = math.inf
     device: str = ""
     environment: str | None = None
+    retimes: int = 0
 
     def run(
         self,
@@ -69,7 +71,7 @@ class Bench:
 
             if not affords(0, typical_step_s([*earlier, *done][-9:])) or (plan := choose(number, done)) is None:
                 return None
-            trial = self._trial(plan, plan.seed or self.seed(slots[number]), affords)
+            trial = self._quiet_trial(plan, plan.seed or self.seed(slots[number]), affords)
             trial.round = round_number
             return trial
 
@@ -82,7 +84,22 @@ class Bench:
         """A seed of its own for each name, so that no two phases share one, nor any with a profile's `seeds`."""
         return 10**6 + zlib.crc32(f"{self.tune.seed}:{name}".encode()) // 4
 
-    def _trial(self, plan: Plan, seed: int, affords: Callable[[float, float], bool]) -> Trial:
+    def _quiet_trial(self, plan: Plan, seed: int, affords: Affords) -> Trial:
+        """The verdict rests on the times of the fresh seeds, so those are trained again if other work slowed them."""
+        lost_s = 0.0
+        for _ in range(1 + self.retimes if plan.purpose == "judge" else 1):
+            trial = self._trial(plan, seed, affords, lost_s)
+            trial.signs = getattr(self.train, "signs", None)
+            trial.lost_s = lost_s
+            trial.device_s += lost_s
+            if not trial.signs:
+                return trial
+            lost_s = trial.device_s
+        if plan.purpose == "judge":
+            self.retimes = 0  # the machine stays busy, so more tries would only multiply the cost
+        return trial
+
+    def _trial(self, plan: Plan, seed: int, affords: Affords, lost_s: float) -> Trial:
         trial = Trial(
             settings=plan.settings,
             seed=seed,
@@ -116,7 +133,7 @@ class Bench:
                 best = trial.best_miou
                 if trial.epochs >= epochs:
                     break
-                if not affords(trial.device_s, step_s):
+                if not affords(lost_s + trial.device_s, step_s):
                     trial.state = "pruned"
                     trial.detail = OUT_OF_TIME
                     return trial
