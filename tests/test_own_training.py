@@ -1,5 +1,7 @@
 """Micro-batches, losses and augmentation, against plain torch."""
 
+import shutil
+
 import numpy as np
 import own_models
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 
 from segbench_lib import InputError, params
 from segbench_lib.models import build_model
+from segbench_lib.models._layers import ConvUnit, Head
 from segbench_lib.training._augment import Augmenter
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._losses import Loss, check_loss, class_weights
@@ -88,6 +91,19 @@ def test_the_recipe_for_a_compiler_gives_the_plain_labels_scores_and_gradient(cp
         found.append((engine.predict(batch[0]), *engine.tally.total(engine.team), engine.gradient()))
         assert engine._predict.labels(with_ties).tolist() == with_ties.numpy().argmax(1).tolist()
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no C++ compiler")
+def test_labels_compiled_in_bf16_are_the_likeliest_classes(cpu):
+    """The real compiler, since it alone rounds some copies of a value and not others."""
+    torch.manual_seed(0)
+    head, images = Head(3, 13), torch.randint(256, (1, 16, 16, 3), dtype=torch.uint8)
+    recipe = cpu.candidates(True)[0].but(precision="bf16", fold_norm=False)
+    engine = Engine(cpu, nn.Sequential(ConvUnit(3, 3), head), 13, params.Params(), recipe)
+    engine.start_evaluating()
+    assert engine.recipe.as_products
+    logits = engine.model(images.permute(0, 3, 1, 2) / 255)
+    assert (logits.amax(1) - logits.gather(1, engine.predict(images).long()[:, None])).max() < 0.02
 
 
 def test_a_network_with_a_3d_convolution_trains_channels_first(cpu):

@@ -110,7 +110,24 @@ def test_a_graph_that_replays_what_it_was_recorded_with_fails(cpu, monkeypatch, 
     assert check.measure(cpu, recipe).passed
     monkeypatch.setattr(cpu, "compile", recording)
     found = check.measure(cpu, recipe)
-    assert (found.output_error if faulty[1] else found.inference_error) > 0.1
+    assert (found.output_error if faulty[1] else found.inference_error or np.inf) > 0.1
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("fault", ["the last class in half of the rows", "a row left out"])
+def test_scores_counted_from_wrong_labels_fail_though_the_logits_are_right(cpu, monkeypatch, precision, fault):
+    def confusion(labels, predictions, classes):
+        if fault == "a row left out":
+            return sound(labels[:, 1:], predictions[:, 1:], classes)
+        return sound(labels, predictions.index_fill(1, torch.arange(0, 64, 2), classes - 1), classes)
+
+    torch.manual_seed(0)
+    check, recipe = ParityCheck(build_model("unet", 13, 2), 13), cpu.reference().but(precision=precision)
+    sound = cpu.confusion
+    assert check.measure(cpu, recipe).passed
+    monkeypatch.setattr(cpu, "confusion", confusion)
+    found = check.measure(cpu, recipe)
+    assert not found.passed and found.output_error < found.output_tolerance
 
 
 def test_a_head_that_starts_at_zero_neither_fails_nor_hides_a_wrong_kernel(cpu, monkeypatch):

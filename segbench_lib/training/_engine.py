@@ -37,7 +37,8 @@ class _Logits(nn.Module):
 
     def labels(self, logits: Tensor) -> Tensor:
         """Each pixel's likeliest class, and the first of equals."""
-        if not self.recipe.as_products:
+        # In 16 bits a compiler may round the maximum and not the logits, so that none would equal it.
+        if not self.recipe.as_products or logits.dtype != torch.float32:
             return logits.argmax(1)
         # Compiled, this stays in vectors of floats, where an argmax carries 64-bit indices along.
         last = logits.shape[1] - 1

@@ -107,15 +107,18 @@ class ParityCheck:
                 engine.predict(self._decoy_batch(device)[0])
         engine.load_weights(answers.later_weights)
         engine.start_evaluating()
+        engine.tally.total(engine.team)
+        likeliest = answers.inferred.argmax(1).to(labels.dtype).to(device.torch_device)
         with remedy.applied():
-            scored = _error(engine.score(images, labels), answers.inferred)
+            scored = _error(engine.score(images, likeliest), answers.inferred)
+        counted = _least_counted_error(engine.tally.total(engine.team)[1], answers.inferred)
         with remedy.applied():
             predicted = _least_error(engine.predict(images), answers.inferred)
         output_tolerance, gradient_tolerance = TOLERANCES[recipe.precision]
         return Parity(
             output_error=output_error,
             gradient_error=gradient_error,
-            inference_error=None if scored is None or predicted is None else max(scored, predicted),
+            inference_error=_worst(scored, counted, predicted),
             output_tolerance=output_tolerance,
             gradient_tolerance=gradient_tolerance,
         )
@@ -212,6 +215,23 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
 
 def _error(found: Tensor, exact: Tensor) -> float | None:
     error = ((found.cpu().double() - exact).norm() / exact.norm()).item()
+    return error if math.isfinite(error) else None
+
+
+def _worst(*errors: float | None) -> float | None:
+    return None if None in errors else max(error or 0.0 for error in errors)
+
+
+def _least_counted_error(confusion: np.ndarray, exact: Tensor) -> float | None:
+    """The smallest error in logits that could give this confusion matrix, with the exact labels as its truth."""
+    gaps = (exact.amax(1, keepdim=True) - exact).movedim(1, -1)
+    likeliest, squares = exact.argmax(1), 0.0
+    for truth, counts in enumerate(torch.from_numpy(confusion)):
+        nearest_first = gaps[likeliest == truth].sort(0).values
+        if counts.sum() != len(nearest_first):
+            return None
+        squares += nearest_first[torch.arange(len(nearest_first))[:, None] < counts].square().sum().item()
+    error = (math.sqrt(squares / 2) / exact.norm()).item()
     return error if math.isfinite(error) else None
 
 
