@@ -81,6 +81,14 @@ def test_the_warning_before_a_start_is_for_a_busy_host_alone(host):
     assert _load.busy_signs() == []
 
 
+def test_a_worker_that_starts_during_the_stretch_is_no_stranger(host, monkeypatch):
+    host(ours=10, sibling=10, waited=4)
+    watch = _load.LoadWatch()
+    monkeypatch.setattr(_load, "_working_processes", lambda: {os.getpid(), SIBLING})
+    time.sleep(10)
+    assert watch.stop().signs == []
+
+
 def test_without_counters_nothing_is_claimed(tmp_path, monkeypatch):
     monkeypatch.setattr(_load, "_ROOT", tmp_path)
     assert _load.LoadWatch().stop().model_dump(exclude_none=True) == {"signs": []}

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from segbench_lib import params
 from segbench_lib.models import build_model
-from segbench_lib.training._parity import ParityCheck
+from segbench_lib.training._parity import ParityCheck, _least_counted_error
 
 
 class DropPath(nn.Module):
@@ -110,7 +110,20 @@ def test_a_graph_that_replays_what_it_was_recorded_with_fails(cpu, monkeypatch, 
     assert check.measure(cpu, recipe).passed
     monkeypatch.setattr(cpu, "compile", recording)
     found = check.measure(cpu, recipe)
-    assert (found.output_error if faulty[1] else found.inference_error or np.inf) > 0.1
+    assert not found.passed
+    if (faulty, stale) == (("_Score", False), "crops"):  # it counted other labels, which no logits could explain
+        assert found.inference_error is None
+    else:
+        assert (found.output_error if faulty[1] else found.inference_error) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("confusion", "squares"), [([[2, 0], [0, 1]], 0), ([[1, 1], [0, 1]], 1), ([[0, 2], [1, 0]], 1 + 9 + 4)]
+)
+def test_a_miscounted_pixel_costs_the_nearest_tie(confusion, squares):
+    """Class 0 leads by 3 and by 1, and class 1 by 2. Closing a gap g moves two logits by g/2 each."""
+    exact = torch.tensor([[3.0, 1, 0], [0, 0, 2]], dtype=torch.float64)[None, :, None]
+    assert _least_counted_error(np.array(confusion), exact) == pytest.approx((squares / 2 / 14) ** 0.5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

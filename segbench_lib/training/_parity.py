@@ -107,7 +107,7 @@ class ParityCheck:
                 engine.predict(self._decoy_batch(device)[0])
         engine.load_weights(answers.later_weights)
         engine.start_evaluating()
-        engine.tally.total(engine.team)
+        engine.tally.total(engine.team)  # drops what the decoys and the training steps counted
         likeliest = answers.inferred.argmax(1).to(labels.dtype).to(device.torch_device)
         with remedy.applied():
             scored = _error(engine.score(images, likeliest), answers.inferred)
@@ -214,7 +214,11 @@ def _is_same(one: Tensor, other: Tensor) -> bool:
 
 
 def _error(found: Tensor, exact: Tensor) -> float | None:
-    error = ((found.cpu().double() - exact).norm() / exact.norm()).item()
+    return _relative((found.cpu().double() - exact).norm(), exact)
+
+
+def _relative(distance: Tensor | float, exact: Tensor) -> float | None:
+    error = (distance / exact.norm()).item()
     return error if math.isfinite(error) else None
 
 
@@ -231,8 +235,7 @@ def _least_counted_error(confusion: np.ndarray, exact: Tensor) -> float | None:
         if counts.sum() != len(nearest_first):
             return None
         squares += nearest_first[torch.arange(len(nearest_first))[:, None] < counts].square().sum().item()
-    error = (math.sqrt(squares / 2) / exact.norm()).item()
-    return error if math.isfinite(error) else None
+    return _relative(math.sqrt(squares / 2), exact)
 
 
 def _least_error(predicted: Tensor, exact: Tensor) -> float | None:
@@ -241,5 +244,4 @@ def _least_error(predicted: Tensor, exact: Tensor) -> float | None:
     if chosen.max() >= exact.shape[1]:
         return None
     gaps = exact.amax(1, keepdim=True) - exact.gather(1, chosen)  # two logits must each move by half of it
-    error = (gaps.norm() / math.sqrt(2) / exact.norm()).item()
-    return error if math.isfinite(error) else None
+    return _relative(gaps.norm() / math.sqrt(2), exact)
