@@ -7,5 +7,5 @@ can be set before torch loads.
 
 from segbench_lib._errors import InputError, RunError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "RunError", "__version__"]
