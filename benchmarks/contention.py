@@ -15,9 +15,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from segbench_lib import data, params
-from segbench_lib._host import core_count
 from segbench_lib.devices import open_device
 from segbench_lib.devices._open import SHORT_SPIN
+from segbench_lib.host import core_count
 
 WAITING = {
     "OpenMP's default": {"GOMP_SPINCOUNT": "300000", "KMP_BLOCKTIME": "200"},

@@ -15,8 +15,8 @@ import psutil
 from PIL import Image
 
 from segbench_lib import data, params
-from segbench_lib._host import core_count
 from segbench_lib.data._layout import Layout
+from segbench_lib.host import core_count
 
 LABELS = ("masks", "jpeg", "coco", "labelme", "yolo")
 

@@ -1,6 +1,6 @@
 """Lists today's steps of the measuring notebooks as shipped ones, so that runs made with them count as unedited."""
 
-from segbench_lib._files import shipped_folder
+from segbench_lib.files import shipped_folder
 from segbench_lib.records._steps import _SHIPPED, NOTEBOOKS, Notebook
 
 for notebook in (Notebook(name, shipped_folder("notebooks") / name) for name in NOTEBOOKS):

@@ -5,7 +5,7 @@ its neighbours, and private. Nothing heavy is imported here, so that the command
 can be set before torch loads.
 """
 
-from segbench_lib._errors import InputError, RunError
+from segbench_lib.errors import InputError, RunError
 
 __version__ = "0.2.0"
 __all__ = ["InputError", "RunError", "__version__"]

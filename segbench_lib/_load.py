@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from segbench_lib._host import core_count
+from segbench_lib.host import core_count
 from segbench_lib.records import Load
 
 LIMIT = 0.1  # the share of a stretch that may be lost before it counts as disturbed

@@ -10,7 +10,7 @@ import json
 import sys
 from typing import Any
 
-from segbench_lib._errors import InputError, RunError
+from segbench_lib.errors import InputError, RunError
 
 # What a kernel that trains needs, by the name it is imported under and the name pip knows.
 NEEDED = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from segbench_lib import InputError, RunError, __version__, pipeline
-from segbench_lib._errors import is_disk_full
+from segbench_lib.errors import is_disk_full
 
 if TYPE_CHECKING:
     from segbench_lib.params import Params

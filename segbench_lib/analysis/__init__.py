@@ -4,8 +4,8 @@ Each section of the report is a function of the loaded evidence, and displays it
 first use, so that a kernel that trains neither needs pandas nor carries it in its measured memory.
 """
 
-from segbench_lib._interrupts import spare_imports
 from segbench_lib._lazy import on_first_use
+from segbench_lib.interrupts import spare_imports
 
 _PUBLIC = {
     "_evidence": "load",

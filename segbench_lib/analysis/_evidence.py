@@ -7,11 +7,11 @@ from pathlib import Path
 import pandas as pd
 from pydantic import ValidationError
 
-from segbench_lib._errors import InputError, suggest
-from segbench_lib._files import project_folder
 from segbench_lib.analysis import _cameras, _checks, _contests, _entrants, _gate, _pooling, _ratios, _read, _steadiness
 from segbench_lib.analysis._judge import Judge, Run
 from segbench_lib.analysis._markup import render, words
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import project_folder
 from segbench_lib.params import HardwareTable, Params, explain, read_hardware
 from segbench_lib.records import Contents, Measured, SweepRecord, TuningRecord, is_baseline, read_folder, record_files
 

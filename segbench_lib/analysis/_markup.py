@@ -17,9 +17,9 @@ import jinja2
 import yaml
 from markupsafe import Markup
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._units import duration, number, plural
+from segbench_lib.errors import InputError, some
 from segbench_lib.records import PARTS_TYPE
+from segbench_lib.units import duration, number, plural
 
 TEMPLATES = Path(__file__).with_name("templates")
 # Each column's title, or its title and format.

@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from segbench_lib._errors import InputError, some, suggest
 from segbench_lib.data._labels import BACKGROUND, UNLABELLED
 from segbench_lib.data._layout import Layout
 from segbench_lib.data._masks import SMEARED, VOIDS, Value
@@ -13,6 +12,7 @@ from segbench_lib.data._names import fold, is_background, natural_order
 from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS, TITLES, Colour, Key, Tag, keyed
 from segbench_lib.data._survey import Survey
 from segbench_lib.data._tables import Table, find_tables, given_table, read_table
+from segbench_lib.errors import InputError, some, suggest
 from segbench_lib.params import DataSettings
 from segbench_lib.records import ClassInfo
 

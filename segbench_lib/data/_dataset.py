@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from segbench_lib._errors import InputError
 from segbench_lib.data._classes import IGNORE
 from segbench_lib.data._store import Store
+from segbench_lib.errors import InputError
 from segbench_lib.records import DataInfo, Stored, read_record
 
 SPLITS_FORMAT = 1

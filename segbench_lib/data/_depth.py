@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segbench_lib._errors import some
 from segbench_lib.data._pictures import BadFile
+from segbench_lib.errors import some
 
 _LEAST_LEVELS = 64  # with fewer left in the upper byte, the data does not use its 16 bits
 _SAMPLED_PIXELS = 50_000

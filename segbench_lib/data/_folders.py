@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from tqdm import tqdm
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import locked
+from segbench_lib.errors import InputError
+from segbench_lib.files import locked
 
 _WAIT_S = 24 * 3600  # for another command that is building the same folder
 MAX_MEMBERS = 1_000_000

@@ -14,9 +14,9 @@ from unittest import mock
 
 from tqdm import tqdm
 
-from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import digest
 from segbench_lib.data._folders import DamagedArchive, built_once, require_space, unpack
+from segbench_lib.errors import InputError, RunError
+from segbench_lib.files import digest
 
 ATTEMPTS = 5
 STALL_S = 60.0

@@ -8,7 +8,6 @@ from statistics import median
 
 import numpy as np
 
-from segbench_lib._errors import InputError, some
 from segbench_lib.data._labels import MaskFile, Merged, OwnNumbering, Pair
 from segbench_lib.data._masks import flat_values
 from segbench_lib.data._names import ASIDE, DERIVED, LABELS, MASK, fine_words, fold, matching, says, words
@@ -20,6 +19,7 @@ from segbench_lib.data._rivals import is_field_of_view, undecided
 from segbench_lib.data._source import Source
 from segbench_lib.data._split_lists import Listed, read_study_list, with_given_splits
 from segbench_lib.data._tables import find_tables, read_table
+from segbench_lib.errors import InputError, some
 from segbench_lib.params import DataSettings
 
 _FORMATS = "Labels may be mask pictures, .npy arrays, COCO or LabelMe JSON, or YOLO polygons."

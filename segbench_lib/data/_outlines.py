@@ -18,15 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import read_json, read_users_text
 from segbench_lib.data._labels import UNLABELLED, Labels, Pair, Region, Size, painted
 from segbench_lib.data._masks import Mask
 from segbench_lib.data._names import ASIDE, IMAGE, MASK, camel_words, fold, says, split_of, words
 from segbench_lib.data._palettes import by_id
 from segbench_lib.data._pictures import BadFile, require_small
 from segbench_lib.data._tables import Table, find_tables, given_table, peek, printable, read_table
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import read_json
 from segbench_lib.params import read_yaml
+from segbench_lib.text import read_users_text
 
 MAX_JSON_BYTES = 2**30
 _BOXES = "hold boxes or key points, not outlines. Export the labels for segmentation"

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from segbench_lib._errors import InputError, some
 from segbench_lib.data._masks import flat_values
 from segbench_lib.data._names import (
     ASIDE,
@@ -28,6 +27,7 @@ from segbench_lib.data._names import (
 from segbench_lib.data._palettes import CARLA_SETS, TAG_SETS
 from segbench_lib.data._pictures import BadFile, in_threads
 from segbench_lib.data._rivals import doubtful_rival, undecided
+from segbench_lib.errors import InputError, some
 
 Role = frozenset[str]
 _CARLA_COLOURS = {tag.colour for name in CARLA_SETS for tag in TAG_SETS[name]}

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from segbench_lib._errors import InputError
-from segbench_lib._host import core_count
+from segbench_lib.errors import InputError
+from segbench_lib.host import core_count
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".ppm", ".pgm"}
 MAX_PIXELS = 64_000_000

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import write_json
 from segbench_lib.data._classes import IGNORE
 from segbench_lib.data._dataset import FILE_NAME, Dataset
 from segbench_lib.data._folders import built_once
 from segbench_lib.data._masks import read_mask
 from segbench_lib.data._pictures import in_threads, read_image
+from segbench_lib.errors import InputError
+from segbench_lib.files import write_json
 
 
 def export_crops(dataset: Dataset) -> Path:

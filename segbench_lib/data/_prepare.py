@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import read_json, write_json
 from segbench_lib.data._dataset import Dataset
 from segbench_lib.data._layout import find_pairs
 from segbench_lib.data._png_crops import export_crops
 from segbench_lib.data._source import locate
 from segbench_lib.data._splits import split
 from segbench_lib.data._store import READER_VERSION, build_store, read_classes
+from segbench_lib.errors import InputError
+from segbench_lib.files import read_json, write_json
 from segbench_lib.params import DataSettings, Params
 
 POINTER = "dataset.json"

@@ -9,10 +9,10 @@ from pathlib import Path, PurePath
 import numpy as np
 from PIL import Image
 
-from segbench_lib._errors import InputError, some
 from segbench_lib.data._masks import Mask, read_mask
 from segbench_lib.data._names import ASIDE, DERIVED, LABELS, MASK, fine_words, matching, says
 from segbench_lib.data._pictures import BadFile
+from segbench_lib.errors import InputError, some
 
 _MERGE = (
     "If they belong together, merge them with --set merge_masks=objects (all are of one class) or "

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from segbench_lib._errors import InputError, suggest
-from segbench_lib._files import digest
 from segbench_lib.data import _kaggle, _scenes
 from segbench_lib.data._folders import built_once, data_folder, unpack
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import digest
 from segbench_lib.params import Params
 
 

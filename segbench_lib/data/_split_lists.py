@@ -8,13 +8,14 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import read_json, read_users_text
 from segbench_lib.data._labels import MaskFile, Pair
 from segbench_lib.data._names import fold, split_of
 from segbench_lib.data._pairing import pair_up
 from segbench_lib.data._palettes import Tag
 from segbench_lib.data._tables import printable
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import read_json
+from segbench_lib.text import read_users_text
 
 SPLITS = ("train", "val", "test")
 _Level = Annotated[int, Field(ge=0, le=255)]

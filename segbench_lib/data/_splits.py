@@ -9,13 +9,13 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import digest, write_json
 from segbench_lib.data._dataset import FILE_NAME, Crop, Dataset, Split, SplitsFile
 from segbench_lib.data._folders import built_once
 from segbench_lib.data._names import natural_order
 from segbench_lib.data._split_lists import SPLITS
 from segbench_lib.data._store import PAGE, THUMBNAIL, Frame, Store
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import digest, write_json
 from segbench_lib.params import DataSettings, Params
 from segbench_lib.records import DataInfo, Leakage
 

@@ -10,8 +10,6 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from segbench_lib._errors import InputError, NewerFormat
-from segbench_lib._files import digest, write_json
 from segbench_lib.data._classes import IGNORE, Classes, class_tables, decide
 from segbench_lib.data._folders import built_once, data_folder, require_space
 from segbench_lib.data._frames import FrameReader, each_pair
@@ -21,6 +19,8 @@ from segbench_lib.data._masks import Mask
 from segbench_lib.data._pictures import in_threads
 from segbench_lib.data._survey import Survey
 from segbench_lib.data._tables import Table
+from segbench_lib.errors import InputError, NewerFormat
+from segbench_lib.files import digest, write_json
 from segbench_lib.params import DataSettings, Params
 from segbench_lib.records import ClassInfo, Stored, read_record
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from itertools import pairwise
 from statistics import median
 
-from segbench_lib._errors import InputError, some
 from segbench_lib.data._labels import Pair
 from segbench_lib.data._masks import Mask, Value
 from segbench_lib.data._names import INSTANCES, fine_words, says
 from segbench_lib.data._palettes import Colour, Key
+from segbench_lib.errors import InputError, some
 
 _FEW_GREYS = 7
 _AS_OBJECTS = "--set mask_encoding=nonzero"

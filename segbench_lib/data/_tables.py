@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path, PurePath
 
-from segbench_lib._errors import InputError, suggest
-from segbench_lib._files import read_users_text, users_path
 from segbench_lib.data._names import words
 from segbench_lib.data._palettes import TAG_SETS, TITLES, Key, Tag
 from segbench_lib.data._pictures import SUFFIXES
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import users_path
+from segbench_lib.text import read_users_text
 
 MAX_TABLE_BYTES = 2**20
 _MOST_LINES = 20_000

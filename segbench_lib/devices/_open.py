@@ -7,8 +7,8 @@ import re
 import sys
 from typing import TYPE_CHECKING
 
-from segbench_lib._errors import InputError, RunError, suggest
-from segbench_lib._interrupts import spare_imports, uninterrupted
+from segbench_lib.errors import InputError, RunError, suggest
+from segbench_lib.interrupts import spare_imports, uninterrupted
 
 if TYPE_CHECKING:
     from segbench_lib.devices._device import Device, Found

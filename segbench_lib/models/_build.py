@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from segbench_lib._errors import InputError
-from segbench_lib._interrupts import uninterrupted
+from segbench_lib.errors import InputError
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.models._chance import seeded
 from segbench_lib.models._own_code import import_function
 from segbench_lib.models._segformer import SegFormer

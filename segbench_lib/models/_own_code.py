@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import digest, project_folder
+from segbench_lib.errors import InputError
+from segbench_lib.files import digest, project_folder
 from segbench_lib.records import model_files
 
 _WHERE_MODULES_LIE = "The module must lie in the current folder or on PYTHONPATH."

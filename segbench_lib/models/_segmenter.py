@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib._errors import InputError
+from segbench_lib.errors import InputError
 
 IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)
 _MAIN = ("out", "logits")

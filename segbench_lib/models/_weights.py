@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import users_path
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import users_path
 from segbench_lib.params import HUB, HUB_NAME
 
 _HUB_FILE = "model.safetensors"

@@ -4,7 +4,7 @@ import math
 
 from pydantic import ValidationError
 
-from segbench_lib._errors import InputError
+from segbench_lib.errors import InputError
 from segbench_lib.params._load import explain
 from segbench_lib.params._schema import Params
 

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from typing_extensions import Self
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import project_folder, shipped, shipped_folder
+from segbench_lib.errors import InputError
+from segbench_lib.files import project_folder, shipped, shipped_folder
 from segbench_lib.params._load import IMPORTED_TABLE, explain, read_yaml
 from segbench_lib.params._types import Count, Settings, as_list
 

@@ -11,19 +11,11 @@ from typing import Any, NoReturn
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from segbench_lib._errors import InputError, suggest
-from segbench_lib._files import (
-    check_format,
-    project_folder,
-    read_json,
-    read_text,
-    read_users_text,
-    shipped,
-    shipped_folder,
-    users_path,
-)
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import check_format, project_folder, read_json, shipped, shipped_folder, users_path
 from segbench_lib.params import _sections, _tune
 from segbench_lib.params._schema import PROFILE_FORMAT, Params
+from segbench_lib.text import read_text, read_users_text
 
 ENVIRONMENTS_FORMAT = 1
 IMPORTED_TABLE = "imported/hardware.yaml"  # in a results folder that began with a report

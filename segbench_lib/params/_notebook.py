@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from segbench_lib._errors import InputError, suggest
-from segbench_lib._files import read_json
-from segbench_lib._interrupts import spare_imports
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import read_json
+from segbench_lib.interrupts import spare_imports
 from segbench_lib.params._load import load, profile_path
 from segbench_lib.params._schema import DataSettings, MeasuringSettings, Params, TrainingSettings
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from segbench_lib._files import users_path, write_bytes, write_json
+from segbench_lib.files import users_path, write_bytes, write_json
 from segbench_lib.params._load import ENVIRONMENTS_FORMAT, load
 from segbench_lib.params._schema import Params
 

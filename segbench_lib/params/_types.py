@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
-from segbench_lib._errors import suggest
+from segbench_lib.errors import suggest
 
 T = TypeVar("T")
 MAX_LISTED = 1000  # seeds, and the values of any other list

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import from_project
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import from_project
 from segbench_lib.params import DataSettings, Params
 from segbench_lib.pipeline._environments import ask
 from segbench_lib.records import (

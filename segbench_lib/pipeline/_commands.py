@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import locked
-from segbench_lib._units import duration, plural
 from segbench_lib.data import check_exists
+from segbench_lib.errors import InputError
+from segbench_lib.files import locked
 from segbench_lib.params import Params, check_tuning, read_hardware, save_settings
 from segbench_lib.pipeline import _devices, _plan, _reruns, _retime, _slurm, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
@@ -16,6 +15,7 @@ from segbench_lib.pipeline._forecast import Forecast, has_screenings, how_to_scr
 from segbench_lib.pipeline._render import render
 from segbench_lib.pipeline._screen import IsSettled, Screen
 from segbench_lib.records import SCREEN, SWEEP, TRAIN, TUNE, Notebook, start_notes
+from segbench_lib.units import duration, plural
 
 _NOTEBOOKS = {"report": TRAIN, "sweep": SWEEP, "tune": TUNE}
 _ALSO_NEEDED = {"sweep": ("pandas", "scipy"), "tune": ("optuna", "scipy")}  # in each device's environment

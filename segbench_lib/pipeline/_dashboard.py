@@ -11,7 +11,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 
 import optuna
 
-from segbench_lib._errors import InputError
+from segbench_lib.errors import InputError
 from segbench_lib.params import Params
 from segbench_lib.records import (
     STRATEGIES,

@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from segbench_lib._errors import InputError, suggest
+from segbench_lib.errors import InputError, suggest
 from segbench_lib.params import Params, load
 from segbench_lib.pipeline._environments import ask, python_command
 

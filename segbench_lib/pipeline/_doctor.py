@@ -15,13 +15,13 @@ from typing import Any
 import psutil
 
 from segbench_lib import __version__
-from segbench_lib._files import project_folder, write_json
-from segbench_lib._units import plural
+from segbench_lib.files import project_folder, write_json
 from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import look_for
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._ranks import free_port
 from segbench_lib.records import Scrubber, utc_now
+from segbench_lib.units import plural
 
 DOCTOR_FORMAT = 1
 DEVICE_S = 460.0  # for all checks of one device

@@ -9,8 +9,8 @@ from string import Template
 from subprocess import DEVNULL, TimeoutExpired, run
 from typing import Any
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import PACKAGE, digest, project_folder
+from segbench_lib.errors import InputError
+from segbench_lib.files import PACKAGE, digest, project_folder
 from segbench_lib.params import Environment, Params
 
 _PROBE_TIMEOUT_S = 900

@@ -10,9 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._units import duration, number, plural
 from segbench_lib.data import HELD_OUT, Dataset, find_pairs, locate, prepare, registered
+from segbench_lib.errors import InputError, some
 from segbench_lib.params import Params, read_hardware
 from segbench_lib.pipeline import _changes, _reruns, _tune
 from segbench_lib.pipeline._devices import Findings
@@ -30,6 +29,7 @@ from segbench_lib.records import (
     screen_key,
     screen_name,
 )
+from segbench_lib.units import duration, number, plural
 
 FORECAST_FORMAT = 1
 GIB = 2**30

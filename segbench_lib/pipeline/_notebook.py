@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
-from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import project_folder, read_json, shipped, write_bytes, write_json
+from segbench_lib.errors import InputError, RunError
+from segbench_lib.files import project_folder, read_json, shipped, write_bytes, write_json
 from segbench_lib.records import NOTEBOOKS, PARTS_TYPE, SCREEN, Notebook, Scrubber, map_texts
 
 REPORT = "05_report.ipynb"

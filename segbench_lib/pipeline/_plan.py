@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from segbench_lib._units import plural
 from segbench_lib.params import Params
 from segbench_lib.pipeline._devices import Findings
 from segbench_lib.records import run_name
+from segbench_lib.units import plural
 
 
 @dataclass(frozen=True)

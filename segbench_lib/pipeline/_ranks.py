@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from segbench_lib._errors import InputError, RunError
+from segbench_lib.errors import InputError, RunError
 from segbench_lib.params import Params
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._notebook import execute

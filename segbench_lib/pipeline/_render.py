@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import locked, read_json, write_bytes
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import locked, read_json, write_bytes
 from segbench_lib.params import Params, read_hardware
 from segbench_lib.pipeline._notebook import REPORT, cells_to_run, execute, tags
 from segbench_lib.pipeline._page import assemble, page_html

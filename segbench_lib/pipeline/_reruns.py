@@ -5,10 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import some
-from segbench_lib._files import read_json, write_json
-from segbench_lib._units import plural
 from segbench_lib.data import Dataset
+from segbench_lib.errors import some
+from segbench_lib.files import read_json, write_json
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _changes
 from segbench_lib.pipeline._changes import Facts
@@ -39,6 +38,7 @@ from segbench_lib.records import (
     sweep_basis,
     tuning_basis,
 )
+from segbench_lib.units import plural
 
 
 def settle_runs(params: Params, dataset: Dataset, devices: Findings, redo: bool = False) -> None:

@@ -3,15 +3,15 @@
 import sys
 import time
 
-from segbench_lib._errors import some
 from segbench_lib._load import busy_signs
-from segbench_lib._units import duration
 from segbench_lib.data import Dataset
+from segbench_lib.errors import some
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _stages
 from segbench_lib.pipeline._plan import Planned
 from segbench_lib.pipeline._shelf import retimings
 from segbench_lib.records import TRAIN, Launch, Notebook, Result, read_if_sound, read_record
+from segbench_lib.units import duration
 
 _QUIET_S = 2.0  # a shorter lull is as likely a gap between two jobs
 

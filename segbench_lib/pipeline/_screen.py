@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from segbench_lib._errors import RunError
-from segbench_lib._files import write_json
-from segbench_lib._units import duration, plural
+from segbench_lib.errors import RunError
+from segbench_lib.files import write_json
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _changes, _stages
 from segbench_lib.pipeline._devices import Findings
@@ -30,6 +29,7 @@ from segbench_lib.records import (
     set_aside,
     utc_now,
 )
+from segbench_lib.units import duration, plural
 
 # Whether no more launches are wanted by the entrants that have had one since a time. The analysis answers it.
 IsSettled = Callable[[Params, str], bool]

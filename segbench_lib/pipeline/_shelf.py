@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from segbench_lib._errors import some
-from segbench_lib._files import digest
+from segbench_lib.errors import some
+from segbench_lib.files import digest
 from segbench_lib.pipeline import _changes
 from segbench_lib.pipeline._changes import Facts, finished_at
 from segbench_lib.records import (

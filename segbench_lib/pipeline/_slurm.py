@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import project_folder, write_json
-from segbench_lib._units import plural
 from segbench_lib.data import POINTER, registered
+from segbench_lib.errors import InputError, RunError
+from segbench_lib.files import project_folder, write_json
 from segbench_lib.params import Job, Params, restore_environments, withhold_environments
 from segbench_lib.pipeline import _plan, _reruns, _retime, _stages, _tune
 from segbench_lib.pipeline._devices import Findings
@@ -24,6 +23,7 @@ from segbench_lib.pipeline._environments import family_entry
 from segbench_lib.pipeline._ranks import Nodes
 from segbench_lib.pipeline._render import render
 from segbench_lib.records import Stored, device_slug, read_record
+from segbench_lib.units import plural
 
 DEFAULT_MINUTES = 480
 _LONGEST_POLL_S = 60

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError, RunError
 from segbench_lib.data import POINTER, Dataset, registered
+from segbench_lib.errors import InputError, RunError
 from segbench_lib.params import Params, settings_file
 from segbench_lib.pipeline import _ranks, _reruns
 from segbench_lib.pipeline._environments import python_command

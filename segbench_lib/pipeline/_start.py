@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from segbench_lib import data
-from segbench_lib._files import shipped_folder
+from segbench_lib.files import shipped_folder
 from segbench_lib.params import Params
 
 

@@ -5,8 +5,8 @@ import os
 import shlex
 import sys
 
-from segbench_lib._errors import InputError, RunError
 from segbench_lib.data import registered
+from segbench_lib.errors import InputError, RunError
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _reruns, _stages
 from segbench_lib.pipeline._devices import Findings

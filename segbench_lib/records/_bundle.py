@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import yaml
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import MAX_TEXT_BYTES, check_format, read_bytes
+from segbench_lib.errors import InputError
+from segbench_lib.files import MAX_TEXT_BYTES, check_format, read_bytes
 from segbench_lib.params import (
     MAX_FILE_BYTES,
     HardwareTable,

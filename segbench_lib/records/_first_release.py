@@ -12,7 +12,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._files import digest, project_folder, read_text
+from segbench_lib.files import digest, project_folder
+from segbench_lib.text import read_text
 
 # The settings that its keys held. Any other enters a key only when it is not at its default.
 KEYED_SETTINGS = frozenset({

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from segbench_lib._errors import InputError, NewerFormat
-from segbench_lib._files import check_format, digest, parse_json, read_bytes, write_json
+from segbench_lib.errors import InputError, NewerFormat
+from segbench_lib.files import check_format, digest, parse_json, read_bytes, write_json
 from segbench_lib.records._privacy import Scrubber
 from segbench_lib.records._published import PublishedRun, is_published
 from segbench_lib.records._result import Failure, Launch, Measured, Result, Stored

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from segbench_lib._errors import InputError, some
-from segbench_lib._files import digest, read_bytes, write_bytes
-from segbench_lib._units import plural
+from segbench_lib.errors import InputError, some
+from segbench_lib.files import digest, read_bytes, write_bytes
 from segbench_lib.params import (
     IMPORTED_TABLE,
     HardwareTable,
@@ -42,6 +41,7 @@ from segbench_lib.records._published import PublishedRun
 from segbench_lib.records._result import Failure, Launch, Measured, Result, Stored
 from segbench_lib.records._sweep import SweepRecord
 from segbench_lib.records._tuning import TuningRecord
+from segbench_lib.units import plural
 
 _REPORTS = (".html", ".htm", ".zip")
 

@@ -18,7 +18,7 @@ from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from segbench_lib._files import write_bytes
+from segbench_lib.files import write_bytes
 from segbench_lib.records import _judging
 from segbench_lib.records._tuning import Range, Setting, StudyHead, Trial, TuningRecord
 

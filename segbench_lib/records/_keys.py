@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from segbench_lib._files import digest, from_project, locked, project_folder, write_json
+from segbench_lib.files import digest, from_project, locked, project_folder, write_json
 from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.records import _first_release
 from segbench_lib.records._folder import read_if_sound

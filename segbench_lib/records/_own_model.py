@@ -17,8 +17,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import PACKAGE, digest, from_project, project_folder
+from segbench_lib.errors import InputError
+from segbench_lib.files import PACKAGE, digest, from_project, project_folder
 from segbench_lib.records._result import Stored
 from segbench_lib.records._syntax import outline, parse
 

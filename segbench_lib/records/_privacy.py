@@ -11,8 +11,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import PACKAGE, project_folder
+from segbench_lib.errors import InputError
+from segbench_lib.files import PACKAGE, project_folder
 from segbench_lib.params import Params, load, saved_settings
 
 _SECRET_NAME = re.compile(

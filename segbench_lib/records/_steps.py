@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import digest, read_json, shipped
+from segbench_lib.errors import InputError
+from segbench_lib.files import digest, read_json, shipped
 from segbench_lib.records import _first_release
 from segbench_lib.records._syntax import outline, parse
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from segbench_lib._errors import RunError
 from segbench_lib.data import Dataset, prepare
 from segbench_lib.devices import Device, NoMeter
+from segbench_lib.errors import RunError
 from segbench_lib.models import build_model
 from segbench_lib.params import Params
 from segbench_lib.records import STUDY_CLASSES, TIMER_SLACK, Recipe

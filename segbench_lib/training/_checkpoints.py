@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import check_format, replacing
+from segbench_lib.errors import InputError
+from segbench_lib.files import check_format, replacing
 from segbench_lib.records import Epoch
 from segbench_lib.training._clock import added
 from segbench_lib.training._loop import Loop

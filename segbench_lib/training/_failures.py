@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from segbench_lib._errors import RunError, is_disk_full
 from segbench_lib.devices import Device
+from segbench_lib.errors import RunError, is_disk_full
 
 MOST_DEATHS = 2  # of the process, at one point or candidate. Once may be the user stopping it
 MORE_SHARED_MEMORY = "Start Docker with --shm-size=8g or --ipc=host, or lower `workers`; 0 needs none."

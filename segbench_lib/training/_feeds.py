@@ -14,16 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from segbench_lib._errors import RunError
-from segbench_lib._host import core_count
-from segbench_lib._interrupts import uninterrupted
-from segbench_lib._units import plural
 from segbench_lib.data import IGNORE, Dataset, prepare
 from segbench_lib.devices import Device
+from segbench_lib.errors import RunError
+from segbench_lib.host import core_count
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
 from segbench_lib.records import RESIDENT_SHARE, Recipe
 from segbench_lib.training._failures import MORE_SHARED_MEMORY
 from segbench_lib.training._team import FILLER
+from segbench_lib.units import plural
 
 Batch = tuple[Tensor, Tensor]
 SHARED_MEMORY = Path("/dev/shm")

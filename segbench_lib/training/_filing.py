@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from segbench_lib._errors import InputError, NewerFormat
-from segbench_lib._files import digest, from_project
+from segbench_lib.errors import InputError, NewerFormat
+from segbench_lib.files import digest, from_project
 from segbench_lib.records import Result, Stored, read_record, read_result, write_record
 
 _WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}

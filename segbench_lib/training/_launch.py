@@ -2,10 +2,10 @@
 
 import math
 
-from segbench_lib._errors import InputError
-from segbench_lib._interrupts import uninterrupted
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
 from segbench_lib.records import Launch, TimedEpoch, read_result, same_method
 from segbench_lib.training._clock import Clock

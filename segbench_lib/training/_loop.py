@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from segbench_lib._errors import InputError
 from segbench_lib.data import Dataset
+from segbench_lib.errors import InputError
 from segbench_lib.models import seed_all
 from segbench_lib.params import TrainingSettings
 from segbench_lib.training._augment import Augmenter

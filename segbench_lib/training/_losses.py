@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib._errors import InputError
 from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.errors import InputError
 from segbench_lib.models import import_function
 from segbench_lib.params import TrainingSettings
 

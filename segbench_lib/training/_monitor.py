@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from segbench_lib._interrupts import uninterrupted
 from segbench_lib._load import LoadWatch
 from segbench_lib.devices import Device, Meter, NoMeter
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.records import Energy, Load, Memory, PhaseMemory, PowerReading, Stored
 
 MEMORY_PERIOD_S = 0.1

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from segbench_lib._errors import InputError
 from segbench_lib.data import draw_scene
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError
 from segbench_lib.models import FixedDraws, Segmenter, enlarged, generator_states, seeded
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Parity, Recipe

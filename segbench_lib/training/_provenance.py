@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from segbench_lib import __version__
-from segbench_lib._files import PACKAGE
-from segbench_lib._host import core_count
 from segbench_lib.devices import Device, processor_name, tool_output
+from segbench_lib.files import PACKAGE
+from segbench_lib.host import core_count
 from segbench_lib.models import weights_file
 from segbench_lib.params import Params
 from segbench_lib.records import Environment, imported_packages, scalar_settings

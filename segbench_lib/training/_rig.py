@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from segbench_lib._errors import InputError, RunError
 from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError, RunError
 from segbench_lib.params import Params
 from segbench_lib.records import Kernel, Latency, Load, Recipe, Scores, Spread, TestScores, TimedEpoch
 from segbench_lib.training import _probes

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import from_project, locked
-from segbench_lib._interrupts import uninterrupted
-from segbench_lib._units import duration, plural
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError
+from segbench_lib.files import from_project, locked
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
 from segbench_lib.records import Epoch, Prediction, Result, TestScores
 from segbench_lib.training._checkpoints import Checkpoints, Progress
@@ -20,6 +19,7 @@ from segbench_lib.training._gallery import gallery
 from segbench_lib.training._loop import epoch_in_steps
 from segbench_lib.training._rig import Rig
 from segbench_lib.training._steps import Steps, speed_line
+from segbench_lib.units import duration, plural
 
 _TRAINING_PARTS = ("data_wait", "steps", "validation", "checkpoints")
 _LOCK_WAIT_S = 30  # for a kernel that outlives its killed parent by a few seconds

@@ -10,12 +10,11 @@ from dataclasses import replace
 
 import torch
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import from_project, write_json
-from segbench_lib._interrupts import uninterrupted
 from segbench_lib._load import LoadWatch
-from segbench_lib._units import plural
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError
+from segbench_lib.files import from_project, write_json
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
 from segbench_lib.records import (
     CameraProbe,
@@ -35,6 +34,7 @@ from segbench_lib.training._launch import EPOCHS, ShortLaunch
 from segbench_lib.training._probes import repeat_for
 from segbench_lib.training._provenance import recorded_settings
 from segbench_lib.training._rig import Rig
+from segbench_lib.units import plural
 
 # Of a launch's seconds. The step probe and the rest take a few steps each, whatever those cost.
 _SHARES = {"training": 0.5, "inference": 0.2, "cameras": 0.3}

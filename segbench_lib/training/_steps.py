@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from segbench_lib._errors import InputError, RunError
-from segbench_lib._files import from_project
 from segbench_lib.data import Dataset
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError, RunError
+from segbench_lib.files import from_project
 from segbench_lib.models import examine, first_network, refresh_code, source_digest
 from segbench_lib.params import Params
 from segbench_lib.records import (

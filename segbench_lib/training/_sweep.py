@@ -12,12 +12,12 @@ from typing import get_args
 import torch
 from torch import nn
 
-from segbench_lib._errors import InputError, RunError, suggest
-from segbench_lib._files import digest, write_json
-from segbench_lib._interrupts import uninterrupted
 from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset, PngCrops
 from segbench_lib.devices import Device
+from segbench_lib.errors import InputError, RunError, suggest
+from segbench_lib.files import digest, write_json
+from segbench_lib.interrupts import uninterrupted
 from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
 from segbench_lib.records import (

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from segbench_lib._host import core_count
-from segbench_lib._units import plural
 from segbench_lib.devices import Device
+from segbench_lib.host import core_count
 from segbench_lib.params import Params, swept_batch_sizes, swept_crops
 from segbench_lib.records import Part, Point, Recipe
 from segbench_lib.training._recipes import candidates
+from segbench_lib.units import plural
 
 _REWRITES = ("skip_bias", "pad_channels", "as_products", "fold_norm", "fuse_relu")
 

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import project_folder
 from segbench_lib.data import FILE_NAME, BadFile, Dataset, Window, read_header, read_image
+from segbench_lib.errors import InputError
+from segbench_lib.files import project_folder
 from segbench_lib.models import Segmenter, build_model, refresh_code, source_digest
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import ClassInfo, Result, checkpoints_id_of, read_result

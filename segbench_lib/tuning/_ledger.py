@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from segbench_lib._errors import InputError
-from segbench_lib._files import locked, read_json, write_json
+from segbench_lib.errors import InputError
+from segbench_lib.files import locked, read_json, write_json
 from segbench_lib.records import Trial, TrialFile, read_record
 
 # Told the time that a trial has spent so far, it answers with that of each other trial under way in its phase.

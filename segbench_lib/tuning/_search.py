@@ -7,9 +7,8 @@ from typing import Protocol
 
 import yaml
 
-from segbench_lib._errors import InputError, RunError, suggest
-from segbench_lib._files import digest, locked, read_json, write_bytes, write_json
-from segbench_lib._units import number
+from segbench_lib.errors import InputError, RunError, suggest
+from segbench_lib.files import digest, locked, read_json, write_bytes, write_json
 from segbench_lib.params import Params, check_tuning, trial_epochs, withhold_environments
 from segbench_lib.records import (
     STRATEGIES,
@@ -37,6 +36,7 @@ from segbench_lib.tuning._evaluator import Evaluator
 from segbench_lib.tuning._ledger import Ledger
 from segbench_lib.tuning._space import Settings
 from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
+from segbench_lib.units import number
 
 
 class Trainer(Protocol):

@@ -15,10 +15,10 @@ from reading import said
 from stopping import as_screening
 
 from segbench_lib import InputError, RunError, analysis, params
-from segbench_lib._files import write_json
 from segbench_lib.analysis import _screening
 from segbench_lib.analysis._statistics import difference
 from segbench_lib.cli import main
+from segbench_lib.files import write_json
 from segbench_lib.pipeline import _commands, _devices, _screen
 from segbench_lib.pipeline._forecast import Forecast
 from segbench_lib.pipeline._notebook import OutOfTime, execute

@@ -13,7 +13,7 @@ from helpers import FORMATS, read
 from scipy import stats
 
 from segbench_lib import InputError, params, tuning
-from segbench_lib._files import write_json
+from segbench_lib.files import write_json
 from segbench_lib.params._tune import Tune
 from segbench_lib.records import _judging
 from segbench_lib.records._result import Load
@@ -167,7 +167,7 @@ def outcome(record):
 
 def interrupted(call, after_lines):
     """Whether `call` was cut off, by a KeyboardInterrupt between two lines of the code that keeps a study."""
-    files = ("_search.py", "_ledger.py", "_trials.py", "_evaluator.py", "_files.py", "_folder.py")
+    files = ("_search.py", "_ledger.py", "_trials.py", "_evaluator.py", "files.py", "_folder.py")
 
     def trace(frame, event, argument):
         nonlocal after_lines

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from segbench_lib._errors import InputError, NewerFormat, RunError
+from segbench_lib.errors import InputError, NewerFormat, RunError
 
 MAX_TEXT_BYTES = 64 * 2**20
 PACKAGE = Path(__file__).resolve().parent
@@ -49,25 +49,6 @@ def read_bytes(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def read_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, as segbench writes it."""
-    return _tidy(read_bytes(path, limit_bytes).decode(errors="surrogateescape"))
-
-
-def read_users_text(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> tuple[str, str]:
-    """Text that a person saved in UTF-8, UTF-16 or Windows-1252, and which of them it was."""
-    from bs4 import UnicodeDammit  # a kernel that only trains may lack it
-
-    raw = read_bytes(path, limit_bytes) or b"\n"  # the library takes no text at all for a failure
-    # Latin-1 takes any byte, so the library never goes on to statistics, which misread short tables.
-    decoded = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "windows-1252", "latin-1"])
-    return _tidy(decoded.unicode_markup or ""), decoded.original_encoding or "utf-8"
-
-
-def _tidy(text: str) -> str:
-    return text.lstrip("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, limit_bytes: int = MAX_TEXT_BYTES, **options: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 from torch._inductor.exc import TritonMissing
 
 from segbench_lib import InputError, RunError, params
-from segbench_lib._files import write_json
+from segbench_lib.files import write_json
 from segbench_lib.models import build_model
 from segbench_lib.records._result import Candidate, Load, Recipe
 from segbench_lib.training import _feeds, _recipes, _turns

@@ -14,7 +14,7 @@ from helpers import FORMATS, ROOT, read, segbench
 from reading import tables
 
 from segbench_lib import analysis
-from segbench_lib._files import write_json
+from segbench_lib.files import write_json
 from segbench_lib.pipeline._dashboard import Studies
 from segbench_lib.records._tuning import Strategy, StudyHead, Trial, TrialFile, TuningRecord
 

@@ -9,7 +9,7 @@ from helpers import FORMATS, read
 from test_keys import NET, cell, released, save, write
 
 from segbench_lib import InputError
-from segbench_lib._files import digest, write_json
+from segbench_lib.files import digest, write_json
 from segbench_lib.params import Params
 from segbench_lib.pipeline import _changes, _plan, _reruns, _retime, _stages
 from segbench_lib.records import _folder

@@ -10,7 +10,7 @@ import pytest
 from helpers import read
 
 from segbench_lib import InputError, RunError, params
-from segbench_lib._files import locked
+from segbench_lib.files import locked
 from segbench_lib.pipeline import _slurm
 from segbench_lib.pipeline._environments import python_command
 from segbench_lib.pipeline._slurm import _resources

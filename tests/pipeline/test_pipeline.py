@@ -11,8 +11,8 @@ import pytest
 from helpers import ROOT, STAND_INS, read, segbench, sets, write_pairs
 
 from segbench_lib import params
-from segbench_lib._files import locked
 from segbench_lib.cli import main
+from segbench_lib.files import locked
 from segbench_lib.pipeline import _changes
 from segbench_lib.records._keys import run_key
 
