@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from segbench_lib import data, params
 from segbench_lib.devices import open_device
-from segbench_lib.devices._open import SHORT_SPIN
+from segbench_lib.devices.registry import SHORT_SPIN
 from segbench_lib.host import core_count
 
 WAITING = {

@@ -1,14 +1,12 @@
-"""The only code that names a vendor. Importing this package does not import torch."""
+"""The only code that names a vendor. Importing this package does not import torch.
 
-from typing import TYPE_CHECKING
+registry            the back ends by name, and `open_device`
+base                `Device`, which every back end implements
+cpu, gaudi          back ends
+gpu                 what cuda, rocm and xpu share
+cuda, rocm, xpu     back ends
+"""
 
-from segbench_lib._lazy import on_first_use
-from segbench_lib.devices._open import BACKENDS, find, open_device
-
-if TYPE_CHECKING:
-    from segbench_lib.devices._cpu import processor_name
-    from segbench_lib.devices._device import Device, Meter, NoMeter, conv_relu, tool_output
-else:
-    __getattr__ = on_first_use(__name__, _cpu="processor_name", _device="Device Meter NoMeter conv_relu tool_output")
+from segbench_lib.devices.registry import BACKENDS, find, open_device
 
 __all__ = ["open_device"]

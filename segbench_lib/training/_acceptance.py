@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from segbench_lib.data import Dataset, prepare
-from segbench_lib.devices import Device, NoMeter
+from segbench_lib.devices.base import Device, NoMeter
 from segbench_lib.errors import RunError
 from segbench_lib.models import build_model
 from segbench_lib.params import Params

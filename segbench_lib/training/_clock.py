@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 
 
 class Clock:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.devices import Device, conv_relu
+from segbench_lib.devices.base import Device, conv_relu
 from segbench_lib.models import Segmenter, can_rewrite, enlarged, folded, refresh, rewrite
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Recipe

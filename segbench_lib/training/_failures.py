@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import RunError, is_disk_full
 
 MOST_DEATHS = 2  # of the process, at one point or candidate. Once may be the user stopping it

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from segbench_lib.data import IGNORE, Dataset, prepare
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import RunError
 from segbench_lib.host import core_count
 from segbench_lib.interrupts import uninterrupted

@@ -3,7 +3,7 @@
 import math
 
 from segbench_lib.data import Dataset
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
 from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params

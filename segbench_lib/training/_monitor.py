@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from segbench_lib._load import LoadWatch
-from segbench_lib.devices import Device, Meter, NoMeter
+from segbench_lib.devices.base import Device, Meter, NoMeter
 from segbench_lib.interrupts import uninterrupted
 from segbench_lib.records import Energy, Load, Memory, PhaseMemory, PowerReading, Stored
 

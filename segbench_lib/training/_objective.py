@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.models import describe, first_network, refresh_code
 from segbench_lib.params import Params
 from segbench_lib.records import TUNE, Evaluation, Setting, TrialFailed, code_digest

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from segbench_lib.data import draw_scene
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
 from segbench_lib.models import FixedDraws, Segmenter, enlarged, generator_states, seeded
 from segbench_lib.params import TrainingSettings

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.records import LEAST_QUERIES, MOST_QUERIES, WARM_UP_QUERIES, Kernel, Latency, Recipe, Spread
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._engine import DTYPES, Engine

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from segbench_lib import __version__
-from segbench_lib.devices import Device, processor_name, tool_output
+from segbench_lib.devices.base import Device, tool_output
+from segbench_lib.devices.cpu import processor_name
 from segbench_lib.files import PACKAGE
 from segbench_lib.host import core_count
 from segbench_lib.models import weights_file

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from segbench_lib.data import Dataset
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError, RunError, suggest
 from segbench_lib.files import digest, locked, read_json, write_json
 from segbench_lib.params import Params, TrainingSettings

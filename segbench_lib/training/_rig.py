@@ -12,7 +12,7 @@ from torch import nn
 
 from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError, RunError
 from segbench_lib.params import Params
 from segbench_lib.records import Kernel, Latency, Load, Recipe, Scores, Spread, TestScores, TimedEpoch

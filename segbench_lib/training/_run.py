@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from segbench_lib.data import Dataset
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
 from segbench_lib.files import from_project, locked
 from segbench_lib.interrupts import uninterrupted

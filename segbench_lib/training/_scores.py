@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.records import Means, Scores, TestScores
 from segbench_lib.training._team import Team
 

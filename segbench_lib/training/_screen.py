@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from segbench_lib._load import LoadWatch
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
 from segbench_lib.files import from_project, write_json
 from segbench_lib.interrupts import uninterrupted

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from segbench_lib.data import Dataset
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError, RunError
 from segbench_lib.files import from_project
 from segbench_lib.models import examine, first_network, refresh_code, source_digest

@@ -14,7 +14,7 @@ from torch import nn
 
 from segbench_lib._load import LoadWatch
 from segbench_lib.data import Dataset, PngCrops
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError, RunError, suggest
 from segbench_lib.files import digest, write_json
 from segbench_lib.interrupts import uninterrupted

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.host import core_count
 from segbench_lib.params import Params, swept_batch_sizes, swept_crops
 from segbench_lib.records import Part, Point, Recipe

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from segbench_lib._load import own_processes
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 
 T = TypeVar("T")
 FILLER = -1  # a crop number that stands for a sample with no labels

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from segbench_lib._load import LoadWatch
-from segbench_lib.devices import Device
+from segbench_lib.devices.base import Device
 from segbench_lib.training._clock import Clock
 from segbench_lib.training._monitor import Monitor
 from segbench_lib.training._probes import repeat_for

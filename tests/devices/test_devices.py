@@ -13,9 +13,9 @@ import torch
 from helpers import ROOT, STAND_INS
 
 from segbench_lib import analysis, params, records
-from segbench_lib.devices._cpu import Cpu
-from segbench_lib.devices._gaudi import Gaudi
-from segbench_lib.devices._open import SHORT_SPIN, find
+from segbench_lib.devices.cpu import Cpu
+from segbench_lib.devices.gaudi import Gaudi
+from segbench_lib.devices.registry import SHORT_SPIN, find
 from segbench_lib.models import build_model
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._monitor import Monitor

@@ -13,12 +13,12 @@ import torch
 from helpers import ROOT, STAND_INS
 
 from segbench_lib import InputError, RunError, params, training
-from segbench_lib.devices import _cuda, _device, _gaudi, _open
-from segbench_lib.devices._cuda import Cuda
-from segbench_lib.devices._device import NoMeter
-from segbench_lib.devices._gaudi import Gaudi
-from segbench_lib.devices._rocm import Rocm
-from segbench_lib.devices._xpu import Xpu
+from segbench_lib.devices import base, cuda, gaudi, registry
+from segbench_lib.devices.base import NoMeter
+from segbench_lib.devices.cuda import Cuda
+from segbench_lib.devices.gaudi import Gaudi
+from segbench_lib.devices.rocm import Rocm
+from segbench_lib.devices.xpu import Xpu
 from segbench_lib.pipeline import _devices
 from segbench_lib.records._sweep import NEEDS_NEW_PROCESS
 from segbench_lib.training._monitor import Monitor
@@ -212,7 +212,7 @@ def test_a_sweep_spares_older_torch_a_layer_past_32_bits(card, cpu, monkeypatch,
 def test_wsl2_is_kept_from_spilling(card, monkeypatch):
     limit = ("set_per_process_memory_fraction", "0.9", "cuda:1")
     for release, expected in (("6.8.0-generic", False), ("5.15.167.4-microsoft-standard-WSL2", True)):
-        monkeypatch.setattr(_cuda.platform, "release", lambda release=release: release)
+        monkeypatch.setattr(cuda.platform, "release", lambda release=release: release)
         assert (limit in card().calls) == expected
     assert "mem_get_info" not in [call[0] for call in card(Xpu, **ARC).calls]  # it raises there
 
@@ -287,7 +287,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setattr(torch.version, build, None, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(_device, "PCI_DEVICES", tmp_path / "bus")
+    monkeypatch.setattr(base, "PCI_DEVICES", tmp_path / "bus")
 
     def tool(name, output):
         (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
@@ -323,7 +323,7 @@ def test_a_card_without_a_driver_is_named_but_built_in_graphics_are_not(host, mo
     host.bus("0000:00:02.0", "0x8086")
     host.bus("0000:c5:00.0", "0x1002")
     host.tool("rocm-smi", "==== ROCm System Management Interface ====")
-    found = {name: vars(_open.find(name)) for name in ("cuda", "rocm", "xpu", "cpu")}
+    found = {name: vars(registry.find(name)) for name in ("cuda", "rocm", "xpu", "cpu")}
     monkeypatch.setattr(_devices, "look_for", lambda *_: found)
     assert list(_devices.choose(params.load("smoke"))) == ["cpu"]
     [notice] = capsys.readouterr().err.splitlines()
@@ -333,9 +333,9 @@ def test_a_card_without_a_driver_is_named_but_built_in_graphics_are_not(host, mo
 def test_a_gaudi_that_its_bridge_cannot_reach_is_named(host, monkeypatch):
     host.bus("0000:19:00.0", "0x1da3")
     monkeypatch.syspath_prepend(STAND_INS / "gaudi")
-    monkeypatch.setattr(_gaudi, "_load_bridge", lambda: 1 / 0)
+    monkeypatch.setattr(gaudi, "_load_bridge", lambda: 1 / 0)
     assert Gaudi.find("hpu-lazy").is_present
-    monkeypatch.setattr(_gaudi, "_load_bridge", lambda: None)
+    monkeypatch.setattr(gaudi, "_load_bridge", lambda: None)
     monkeypatch.setattr(torch, "hpu", SimpleNamespace(is_available=lambda: False), raising=False)
     assert Gaudi.find("hpu-lazy").is_present
 
@@ -363,4 +363,4 @@ def test_a_rocm_torch_is_found_as_rocm_alone(host, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", no_kernels)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     with pytest.raises(RunError, match="no kernels for the card"):
-        _open.open_device("rocm")
+        registry.open_device("rocm")

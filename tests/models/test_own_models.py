@@ -13,8 +13,8 @@ from own_models import TwoHeads
 from torch import nn
 
 from segbench_lib import InputError, analysis, data, params, training
-from segbench_lib.models import _weights, build_model
-from segbench_lib.models._build import examine
+from segbench_lib.models import build_model, pretrained
+from segbench_lib.models.build import examine
 from segbench_lib.params._load import parse_pairs
 from segbench_lib.records._keys import run_key, scalar_settings
 from segbench_lib.training._engine import Engine
@@ -140,7 +140,7 @@ def test_a_backbones_weights_find_their_place(tmp_path, prefix):
     network, backbone = build_model(MODEL, 4, seed=1), build_model(MODEL, 4, seed=2).backbone
     weights = {prefix + name: tensor for name, tensor in backbone.state_dict().items()}
     content = {"epoch": 3, "state_dict": weights | {"fc.weight": torch.zeros(1000, 8)}}
-    note = _weights.load_first_weights(network, saved(tmp_path / "w.pth", content), 4)
+    note = pretrained.load_first_weights(network, saved(tmp_path / "w.pth", content), 4)
     torch.testing.assert_close(network.backbone.state_dict(), backbone.state_dict(), atol=0, rtol=0)
     assert torch.equal(network.head.weight, build_model(MODEL, 4, seed=1).head.weight)
     assert note.endswith("4 tensors, under backbone: 82.8% of the parameters. Not used: fc.weight.")  # 808 of 976
@@ -148,7 +148,7 @@ def test_a_backbones_weights_find_their_place(tmp_path, prefix):
 
 def test_weights_for_other_classes_leave_the_head_new(tmp_path):
     network, other = build_model("unet", 5, 2, seed=1), build_model("unet", 20, 2, seed=2)
-    note = _weights.load_first_weights(network, saved(tmp_path / "best.pt", {"model": other.state_dict()}), 5)
+    note = pretrained.load_first_weights(network, saved(tmp_path / "best.pt", {"model": other.state_dict()}), 5)
     assert torch.equal(network.up[0].weight, other.up[0].weight) and "Not used: head.weight, head.bias." in note
 
 
@@ -169,7 +169,7 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     ]
     for network, path, message in cases:
         with pytest.raises(InputError, match=message):
-            _weights.load_first_weights(network, str(path), 4)
+            pretrained.load_first_weights(network, str(path), 4)
 
 
 def test_weights_from_a_hub_are_recorded_as_the_same_file_would_be(tmp_path, monkeypatch):
@@ -180,7 +180,7 @@ def test_weights_from_a_hub_are_recorded_as_the_same_file_would_be(tmp_path, mon
     assert found[0] == found[1] and asked == [("a/b.c", "d/e.bin", "v1")]
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(InputError, match="pip install huggingface_hub"):
-        _weights.weights_file("hf:a/other")
+        pretrained.weights_file("hf:a/other")
 
 
 def test_two_machines_with_the_files_elsewhere_make_one_experiment(cpu, generated, tmp_path):

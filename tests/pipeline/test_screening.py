@@ -41,7 +41,7 @@ def save(workdir, records, name="full"):
 
 
 def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(tmp_path, monkeypatch, capsys):
-    from segbench_lib.devices._cpu import processor_name
+    from segbench_lib.devices.cpu import processor_name
 
     monkeypatch.setattr(_devices, "look_for", lambda *_: {"cpu": FOUND | {"hardware": processor_name()}})
     settings = sets(model="own_models:greedy", batch_size=8, recipes="tuned", workers=0, **{"cameras.size": "50x70"})

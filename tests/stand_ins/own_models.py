@@ -90,7 +90,7 @@ def with_softmax(classes):
 class _Crashing(nn.Conv2d):
     def forward(self, images):
         if len(images) == 3 and images.is_contiguous():
-            from segbench_lib.devices._cpu import Cpu
+            from segbench_lib.devices.cpu import Cpu
 
             Cpu.synchronize = _illegal_access
             _illegal_access()

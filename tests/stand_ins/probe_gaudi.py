@@ -16,7 +16,7 @@ import torch  # noqa: E402
 from habana_frameworks.torch.core import state  # noqa: E402
 
 from segbench_lib import InputError, RunError, params  # noqa: E402
-from segbench_lib.devices import _gaudi  # noqa: E402
+from segbench_lib.devices import gaudi  # noqa: E402
 from segbench_lib.training import _acceptance, _probes, _recipes  # noqa: E402
 from segbench_lib.training._engine import Engine  # noqa: E402
 from segbench_lib.training._failures import explained  # noqa: E402
@@ -78,12 +78,12 @@ seen["weights freed"] = weight() is None
 trained(Engine(device, network, 2, settings, recipes["rewritten, training graphs"]), 1)
 seen["calls"] = sorted(set(state.calls))
 
-_gaudi.OPEN_FILES, _gaudi.ACCELERATORS = folder / "fd", folder / "accel"
+gaudi.OPEN_FILES, gaudi.ACCELERATORS = folder / "fd", folder / "accel"
 seen["watts"] = device.meter().power_w()
 _acceptance.WIDTH = 2
 seen["graphs"] = _acceptance._outcome(device, _acceptance.Acceptance(device, folder, "auto").graphs)[0]
 seen["failures"] = [
-    failure("UNUSED", lambda: _gaudi.Gaudi("hpu-eager")),
+    failure("UNUSED", lambda: gaudi.Gaudi("hpu-eager")),
     failure("BUSY", lambda: open_device("hpu-lazy")),
     failure("FULL", lambda: trained(plain, 1)),
     failure("NO_WORKSPACE", lambda: trained(plain, 1)),

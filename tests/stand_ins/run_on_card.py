@@ -10,8 +10,8 @@ from simulated_card import state
 
 from segbench_lib import RunError, data, params, training
 from segbench_lib.devices import open_device
-from segbench_lib.devices._gaudi import Gaudi
-from segbench_lib.models import _unet
+from segbench_lib.devices.gaudi import Gaudi
+from segbench_lib.models import unet
 from segbench_lib.training import _acceptance, _feeds, _loop, _parity, _probes, _screen, _sweep
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._loop import Loop
@@ -22,7 +22,7 @@ device, workdir = open_device("sim"), Path(sys.argv[1])
 settings = params.load("smoke", SMALL | BRIEF | {"sweep.batch_sizes": [4], "sweep.models": "unet"}, workdir)
 dataset, seen = data.prepare(settings), {"epochs": [], "recipes": {}}
 # Every operation passes through Python here, so the network is shallow and nothing is repeated.
-_unet.LEVELS = 2
+unet.LEVELS = 2
 _probes.LEAST_QUERIES[50] = _loop.WARM_UP_STEPS = _sweep._WARM_STEPS = _screen._CROPS_PER_FRAME = 1
 _probes._FIRST_SIDE = _probes._LARGEST_SIDE = 8
 _feeds._GENERATED_FRAMES, _parity.SIDE = 7, 32

@@ -14,9 +14,9 @@ device = open_device(sys.argv[1])
 from habana_frameworks.torch.core import state  # noqa: E402
 
 from segbench_lib import data, params, training  # noqa: E402
-from segbench_lib.models import _unet  # noqa: E402
+from segbench_lib.models import unet  # noqa: E402
 
-_unet.LEVELS = 2
+unet.LEVELS = 2
 training._probes._FIRST_SIDE = training._probes._LARGEST_SIDE = 8  # many processors emulate bf16, at a crawl
 
 

@@ -13,9 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from segbench_lib.devices import _open
-from segbench_lib.devices._cuda import Cuda
-from segbench_lib.devices._device import Device
+from segbench_lib.devices import registry
+from segbench_lib.devices.base import Device
+from segbench_lib.devices.cuda import Cuda
 from segbench_lib.training._engine import DTYPES
 
 CAPACITY_BYTES = 2**30
@@ -187,5 +187,5 @@ class Card(Cuda):
 _setup_privateuseone_for_python_backend("sim", _Module())
 torch.Tensor.pin_memory = lambda tensor, *_: tensor
 DTYPES.update(bf16=torch.float32, fp16=torch.float32)  # as there is no autocast
-_open.BACKENDS["sim"] = ("simulated_card.Card", {})
+registry.BACKENDS["sim"] = ("simulated_card.Card", {})
 _Runtime().__enter__()

@@ -11,7 +11,7 @@ from torch import nn
 
 from segbench_lib import InputError, params
 from segbench_lib.models import build_model
-from segbench_lib.models._layers import ConvUnit, Head
+from segbench_lib.models.layers import ConvUnit, Head
 from segbench_lib.training._augment import Augmenter
 from segbench_lib.training._engine import Engine
 from segbench_lib.training._losses import Loss, check_loss, class_weights

@@ -10,8 +10,8 @@ from helpers import save, settings_for, write_pairs
 from sklearn import metrics
 
 from segbench_lib import InputError, RunError, data, params, training
-from segbench_lib.devices._device import Device
-from segbench_lib.devices._gaudi import Gaudi
+from segbench_lib.devices.base import Device
+from segbench_lib.devices.gaudi import Gaudi
 from segbench_lib.models import build_model
 from segbench_lib.records._folder import read_record
 from segbench_lib.records._result import Candidate, Launch

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.devices._device import Device, Found, MemoryUse, Meter, NoMeter, is_on_bus, local_rank, tool_output
+from segbench_lib.devices.base import Device, Found, MemoryUse, Meter, NoMeter, is_on_bus, local_rank, tool_output
 from segbench_lib.errors import InputError
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import STOCK, Recipe

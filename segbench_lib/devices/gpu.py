@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from segbench_lib.devices._device import Device, Found, MemoryUse, is_on_bus, local_rank
+from segbench_lib.devices.base import Device, Found, MemoryUse, is_on_bus, local_rank
 from segbench_lib.records import STOCK, Precision, Recipe
 
 _NO_POOL = (0, 0)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segbench_lib.devices._device import Found, Meter, NoMeter, conv_relu, tool_output
-from segbench_lib.devices._gpu import Gpu
+from segbench_lib.devices.base import Found, Meter, NoMeter, conv_relu, tool_output
+from segbench_lib.devices.gpu import Gpu
 from segbench_lib.params import CARD_SLICE
 from segbench_lib.records import Precision, Recipe
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib.models._layers import ConvUnit, Head, Up, padded
+from segbench_lib.models.layers import ConvUnit, Head, Up, padded
 
 ConvRelu = Callable[[Tensor, Tensor, Tensor], Tensor]
 Network = TypeVar("Network", bound=nn.Module)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from segbench_lib.devices._cuda import CudaCalls
-from segbench_lib.devices._device import Meter, NoMeter, tool_output
+from segbench_lib.devices.base import Meter, NoMeter, tool_output
+from segbench_lib.devices.cuda import CudaCalls
 from segbench_lib.records import Precision, Recipe
 
 _WITH_TF32 = ("gfx94", "gfx95")

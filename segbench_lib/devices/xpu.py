@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from segbench_lib.devices._device import Meter, NoMeter, tool_output
-from segbench_lib.devices._gpu import Gpu
+from segbench_lib.devices.base import Meter, NoMeter, tool_output
+from segbench_lib.devices.gpu import Gpu
 from segbench_lib.records import Precision, Recipe
 
 

@@ -13,12 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from segbench_lib.errors import InputError
 from segbench_lib.interrupts import uninterrupted
-from segbench_lib.models._chance import seeded
-from segbench_lib.models._own_code import import_function
-from segbench_lib.models._segformer import SegFormer
-from segbench_lib.models._segmenter import Segmenter
-from segbench_lib.models._unet import UNet, UNetPlusPlus
-from segbench_lib.models._weights import load_first_weights
+from segbench_lib.models.pretrained import load_first_weights
+from segbench_lib.models.randomness import seeded
+from segbench_lib.models.segformer import SegFormer
+from segbench_lib.models.segmenter import Segmenter
+from segbench_lib.models.unet import UNet, UNetPlusPlus
+from segbench_lib.models.user_code import import_function
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import ModelInfo
 

@@ -14,7 +14,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.devices._device import Device, Found, MemoryUse, conv_relu, local_rank, tool_output
+from segbench_lib.devices.base import Device, Found, MemoryUse, conv_relu, local_rank, tool_output
 from segbench_lib.host import core_count
 from segbench_lib.records import STOCK, Recipe
 

@@ -11,16 +11,16 @@ from segbench_lib.errors import InputError, RunError, suggest
 from segbench_lib.interrupts import spare_imports, uninterrupted
 
 if TYPE_CHECKING:
-    from segbench_lib.devices._device import Device, Found
+    from segbench_lib.devices.base import Device, Found
 
 # name: the module and class, and the variables that must be set before torch is imported.
 BACKENDS: dict[str, tuple[str, dict[str, str]]] = {
-    "cuda": ("._cuda.Cuda", {}),
-    "rocm": ("._rocm.Rocm", {}),
-    "xpu": ("._xpu.Xpu", {}),
-    "hpu-eager": ("._gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "0", "PT_HPU_EAGER_ENABLE_GRADIENT_VIEW_LAYOUT_OPT": "1"}),
-    "hpu-lazy": ("._gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "1"}),
-    "cpu": ("._cpu.Cpu", {}),
+    "cuda": (".cuda.Cuda", {}),
+    "rocm": (".rocm.Rocm", {}),
+    "xpu": (".xpu.Xpu", {}),
+    "hpu-eager": (".gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "0", "PT_HPU_EAGER_ENABLE_GRADIENT_VIEW_LAYOUT_OPT": "1"}),
+    "hpu-lazy": (".gaudi.Gaudi", {"PT_HPU_LAZY_MODE": "1"}),
+    "cpu": (".cpu.Cpu", {}),
 }
 # An OpenMP thread that waits for another spins, by default for milliseconds. On a busy host it spins on the very
 # core that the other needs. These let it sleep sooner, though not in the short gap between two operations.

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib.models._layers import Head, Up, block
+from segbench_lib.models.layers import Head, Up, block
 
 LEVELS = 5
 
