@@ -128,7 +128,9 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if command == "doctor":
         return pipeline.doctor(params, arguments.full, arguments.json)
     if command == "dashboard":
-        return pipeline.dashboard(params, arguments.port)
+        from segbench_lib.tuning.dashboard import dashboard
+
+        return dashboard(params, arguments.port)
     if command in ("status", "cancel"):
         return (pipeline.status if command == "status" else pipeline.cancel)(params)
     if command == "import":

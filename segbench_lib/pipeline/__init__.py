@@ -6,7 +6,6 @@ from segbench_lib._lazy import on_first_use
 
 if TYPE_CHECKING:
     from segbench_lib.pipeline._commands import dry_run, run, screen
-    from segbench_lib.pipeline._dashboard import dashboard
     from segbench_lib.pipeline._devices import choose_screening
     from segbench_lib.pipeline._doctor import doctor
     from segbench_lib.pipeline._render import render
@@ -16,7 +15,6 @@ else:  # a command pays only for the libraries that it uses
     __getattr__ = on_first_use(
         __name__,
         _commands="dry_run run screen",
-        _dashboard="dashboard",
         _devices="choose_screening",
         _start="init inspect",
         _doctor="doctor",

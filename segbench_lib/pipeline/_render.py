@@ -1,21 +1,17 @@
 """From the records of a profile to report.html and report.pdf, with the tables, figures and verdicts as files."""
 
 import re
-import shutil
 import sys
-from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from segbench_lib.errors import InputError, some
-from segbench_lib.files import locked, read_json, write_bytes
+from segbench_lib.files import locked
 from segbench_lib.params import Params, read_hardware
 from segbench_lib.pipeline._notebook import REPORT, cells_to_run, execute, tags
-from segbench_lib.pipeline._page import assemble, page_html
-from segbench_lib.pipeline._pdf import to_pdf
 from segbench_lib.pipeline._stages import pointing_to
-from segbench_lib.records import PARTS_TYPE, record_files
+from segbench_lib.records import record_files
+from segbench_lib.report.publish import publish
 
 
 def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
@@ -33,26 +29,6 @@ def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
             execute(REPORT, executed, parameters, [sys.executable], quiet=True)
         said = publish(executed, out, params.name, stages)
     print("", *said, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")
-
-
-def publish(executed: Path, out: Path, name: str, stages: Sequence[str]) -> list[str]:
-    """Write the report's files from its executed notebook. Returns its answers to these stages, for the terminal."""
-    cells = [cell for cell in read_json(executed)["cells"] if "notebook-only" not in tags(cell)]
-    outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    parts = [output["data"][PARTS_TYPE] for output in outputs if PARTS_TYPE in output.get("data", {})]
-    page = assemble(cells, executed.parent)
-    pdf, lacking = to_pdf(page.body)
-    for suffix, content in {"html": page_html(page).encode(), "pdf": pdf}.items():
-        for stem in (name, "report"):
-            write_bytes(out / f"{stem}.{suffix}", content)
-    for kind in ("tables", "figures"):
-        shutil.rmtree(out / name / kind, ignore_errors=True)
-    (out / name / "verdicts.json").unlink(missing_ok=True)
-    uses: Counter[str] = Counter()
-    for path, text in (file for part in parts for file in part["files"]):
-        uses[path] += 1
-        write_bytes(out / name / (path if uses[path] == 1 else path.replace(".", f"-{uses[path]}.")), text.encode())
-    return [text for part in parts for stage, text in part["terminal"] if stage in stages] + lacking
 
 
 def _parameters(params: Params, notebook: dict[str, Any]) -> dict[str, Any]:

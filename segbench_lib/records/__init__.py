@@ -1,8 +1,5 @@
 """Versioned result files. docs/formats.md describes them."""
 
-from typing import TYPE_CHECKING
-
-from segbench_lib._lazy import on_first_use
 from segbench_lib.records._bundle import PARTS_TYPE, pack_bundle, shared_settings
 from segbench_lib.records._folder import (
     Contents,
@@ -27,6 +24,7 @@ from segbench_lib.records._folder import (
 )
 from segbench_lib.records._import import import_files
 from segbench_lib.records._judging import (
+    can_win,
     disturbed,
     gain,
     gain_over_default,
@@ -122,10 +120,5 @@ from segbench_lib.records._tuning import (
     TuningRecord,
     derived_target,
 )
-
-if TYPE_CHECKING:
-    from segbench_lib.records._journal import ChoiceFirstStorage, add_record, add_trials, write_journal
-else:
-    __getattr__ = on_first_use(__name__, _journal="ChoiceFirstStorage add_record add_trials write_journal")
 
 __all__ = ["Result", "read_result"]

@@ -28,7 +28,6 @@ from segbench_lib.records import (
     tuning_key,
     utc_now,
     validate_record,
-    write_journal,
     write_record,
 )
 from segbench_lib.tuning import _sensitivity, _space
@@ -36,6 +35,7 @@ from segbench_lib.tuning._evaluator import Evaluator
 from segbench_lib.tuning._ledger import Ledger
 from segbench_lib.tuning._space import Settings
 from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
+from segbench_lib.tuning.journal import write_journal
 from segbench_lib.units import number
 
 

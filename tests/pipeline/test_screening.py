@@ -50,7 +50,7 @@ def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(t
     monkeypatch.setattr(_screen, "LEAST_ROUNDS", 1)
     monkeypatch.setattr(_screen, "_MEASURING_S", (0.5, 0.5))
     monkeypatch.setattr(_screening, "is_settled", lambda *_: True)
-    monkeypatch.setattr("segbench_lib.pipeline._render.to_pdf", lambda _: (b"", []))  # the report's tests set the PDF
+    monkeypatch.setattr("segbench_lib.report.publish.to_pdf", lambda _: (b"", []))  # the report's tests set the PDF
     assert main(["screen", *where]) == 0 and "--set accumulate=2" in capsys.readouterr().out
     record = read(tmp_path / "executed" / "smoke" / "screen_cpu_tuned_1.json")
     assert (record["params"]["accumulate"], record["timing"]["batch_size"], record["purpose"]) == (2, 8, "screening")

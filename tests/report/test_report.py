@@ -21,9 +21,9 @@ from pypdf import PdfReader
 from segbench_lib import InputError, analysis, params
 from segbench_lib.cli import main
 from segbench_lib.pipeline import _render
-from segbench_lib.pipeline._fonts import fonts_for
-from segbench_lib.pipeline._pdf import to_pdf
 from segbench_lib.records import import_files
+from segbench_lib.report.fonts import fonts_for
+from segbench_lib.report.pdf import to_pdf
 
 NASTY = '=1+1 <script>alert(1)</script> #panic("x") $a^{$ \\ ]'
 CARDS = {"NVIDIA A100 80GB": 100, "$x^{$ <b>": 120, "GAUDI2": 150}

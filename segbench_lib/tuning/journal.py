@@ -19,8 +19,17 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from segbench_lib.files import write_bytes
-from segbench_lib.records import _judging
-from segbench_lib.records._tuning import Range, Setting, StudyHead, Trial, TuningRecord
+from segbench_lib.records import (
+    Range,
+    Setting,
+    StudyHead,
+    Trial,
+    TuningRecord,
+    can_win,
+    disturbed,
+    misses,
+    typical_cost,
+)
 
 # Optuna has no state for a trial that ran to its end and missed. The attribute `outcome` tells the two apart.
 _STATES = {
@@ -55,10 +64,10 @@ def add_record(storage: BaseStorage, label: str, record: TuningRecord) -> None:
         add_trials(storage, f"{name} {label}", head, strategy.trials, strategy.best)
     study = _study(storage, f"winners {label}", head)
     for name, trials in record.judged.items():
-        attributes = {"strategy": name, "seeds": len(trials), "missed": _judging.misses(trials)}
-        attributes["disturbed"] = _judging.disturbed(trials)
-        cost = _judging.typical_cost(trials, record.objective)
-        state = "failed" if cost is None else "reached" if _judging.can_win(trials) else "missed"
+        attributes = {"strategy": name, "seeds": len(trials), "missed": misses(trials)}
+        attributes["disturbed"] = disturbed(trials)
+        cost = typical_cost(trials, record.objective)
+        state = "failed" if cost is None else "reached" if can_win(trials) else "missed"
         study.add_trial(_frozen(head, trials, state, cost, attributes, name == record.winner))
 
 

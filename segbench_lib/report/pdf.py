@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bs4 import BeautifulSoup, Comment, PageElement, Tag
 
-from segbench_lib.pipeline._fonts import fonts_for
+from segbench_lib.report.fonts import fonts_for
 
 _TEMPLATE = Path(__file__).with_name("report.typ")
 _INLINE = {"b": "strong", "strong": "strong", "i": "emph", "em": "emph", "sup": "super", "sub": "sub"}

@@ -13,16 +13,8 @@ import optuna
 
 from segbench_lib.errors import InputError
 from segbench_lib.params import Params
-from segbench_lib.records import (
-    STRATEGIES,
-    ChoiceFirstStorage,
-    StudyHead,
-    TrialFile,
-    TuningRecord,
-    add_record,
-    add_trials,
-    read_record,
-)
+from segbench_lib.records import STRATEGIES, StudyHead, TrialFile, TuningRecord, read_record
+from segbench_lib.tuning.journal import ChoiceFirstStorage, add_record, add_trials
 
 HOST = "127.0.0.1"
 PORTS_TRIED = 20
