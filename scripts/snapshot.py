@@ -46,7 +46,7 @@ def stories(shared: Path, work: Path, out: Path) -> None:
 
 def samples(shared: Path, work: Path, out: Path) -> None:
     """Render the runs, sweep, search and screening that the last release stored, and the study's files."""
-    shutil.unpack_archive(SAMPLES / "2026-12" / "project.tar.xz", work)
+    shutil.unpack_archive(SAMPLES / "f199d14" / "project.tar.xz", work)
     shutil.rmtree(work / "notebooks")
     for name in ("finished", "screened"):
         segbench(work, "render", f"--profile={name}")

@@ -21,6 +21,7 @@ from helpers import ROOT, holds, read
 from segbench_lib import analysis, data, params, records, training
 
 RELEASES = sorted(path.parent.name for path in samples.HERE.glob("*/surface.json"))
+LAST_RELEASE = "f199d14"
 SECTIONS = "summary setup checks quality training_speed inference_speed memory energy_and_cost sweep tuning"
 SECTIONS += " published discussion appendix"
 # What has been changed on purpose since a release, as docs/formats.md lists it.
@@ -164,7 +165,9 @@ def test_commands_go_on_from_finished_work_and_repeat_none(project, here):
 
 
 @needs_time
-def test_commands_go_on_from_killed_work_in_the_releases_notebooks(project, here):
+def test_commands_go_on_from_killed_work_in_the_last_releases_notebooks(project, here, tmp_path_factory):
+    shutil.unpack_archive(samples.HERE / LAST_RELEASE / "project.tar.xz", last := tmp_path_factory.mktemp("last"))
+    shutil.copytree(last / "notebooks", project / "notebooks", dirs_exist_ok=True)
     folder, unbroken = project / "executed" / "killed", project / "executed" / "finished"
     (checkpoint,) = folder.glob("checkpoints/*/epoch_*.pt")
     (draft,) = map(read, folder.glob("checkpoints/sweep_cpu-*.json"))
@@ -174,8 +177,8 @@ def test_commands_go_on_from_killed_work_in_the_releases_notebooks(project, here
     for path in project.glob("notebooks/0[1-5]_*.ipynb"):
         (executed,) = folder.glob(f"{path.stem}*.ipynb")
         ran = {cell["id"] for cell in read(executed)["cells"] if cell.get("execution_count")}
-        is_tagged = {cell["id"]: {"step", "report"} & {*cell["metadata"].get("tags", ())} for cell in code_cells(path)}
-        assert ran >= ({name for name, tags in is_tagged.items() if tags} or is_tagged.keys())
+        steps = {cell["id"] for cell in code_cells(path) if {"step", "report"} & {*cell["metadata"].get("tags", ())}}
+        assert steps and ran >= steps
 
     record, expected = (read(where / "results_cpu_tuned_seed1.json") for where in (folder, unbroken))
     assert record["timing"]["resumed_at_epochs"] == [done]
@@ -198,6 +201,14 @@ def test_commands_go_on_from_killed_work_in_the_releases_notebooks(project, here
     assert len(tuning["strategies"]) == 3 and not any(folder.glob("superseded"))
     page = (project / "report" / "report.html").read_text()
     assert all(f'id="{name}"' in page for name in ("headline", "sweep-batch", "tuning"))
+
+
+@needs_time
+def test_commands_go_on_to_a_screening_in_the_last_releases_notebook(release, project, here):
+    if release != LAST_RELEASE:
+        pytest.skip("only the last release's notebooks are run")
+    here("screen", "--profile=finished", "--set=name=again", "--set=recipes=tuned", "--minutes=0.7")
+    assert read(project / "executed" / "again" / "screen_cpu_tuned_1.json")["planning"]
 
 
 def code_cells(path):

@@ -1,17 +1,13 @@
 """Naming what has changed since a record was made: the parts of its key, or the machine's hardware and software."""
 
-from collections.abc import Sequence
-from datetime import datetime
 from typing import Any
 
 from segbench_lib.errors import InputError, some
-from segbench_lib.files import from_project
 from segbench_lib.params import DataSettings, Params
 from segbench_lib.pipeline._environments import ask
 from segbench_lib.records import (
     Basis,
     Environment,
-    KeyNotes,
     Result,
     SweepRecord,
     TuningRecord,
@@ -46,11 +42,9 @@ def watch_models(params: Params, notebook: str, models: list[str], classes: int,
                 notes.watched.setdefault(notebook, {})[model] = watched
 
 
-def note(basis: Basis, records: Sequence[Record]) -> None:
-    """Keep the parts of a key. In a folder of the first release, that release's key may come to stand for it."""
+def note(basis: Basis) -> None:
+    """Write down what a key is made of, so that a later change can be named."""
     with editing_notes(basis.params.results_folder) as notes:
-        if notes.from_first_release and basis.key not in notes.parts:
-            _adopt(basis, notes, records)
         notes.parts[basis.key] = _parts(basis)
         if basis.params.machine and basis.params.machine not in notes.machines:
             notes.machines.append(basis.params.machine)
@@ -102,22 +96,6 @@ def _worded(name: str, before: dict[str, Any], now: dict[str, Any]) -> str:
         return f"the data changed ({some(_worded(other, before, now) for other in settings) or 'its frames or crops'})"
     old, new = (parts.get(name, "its default") for parts in (before, now))
     return f"{name} changed from {old} to {new}"
-
-
-def _adopt(basis: Basis, notes: KeyNotes, records: Sequence[Record]) -> None:
-    made_at: dict[str, str] = {}
-    for record in sorted(records, key=finished_at, reverse=True):
-        made_at[key_of(record)] = finished_at(record)
-    keys = [key for key in basis.first_release_keys() if key not in notes.parts]
-    if basis.key in made_at or not keys:
-        return
-    key = next((key for key in keys if key in made_at), keys[0])  # with no record, it may have checkpoints
-    # That release did not look at these files, so their dates are all there is to go by.
-    made_s = datetime.fromisoformat(made_at[key]).timestamp() + 1 if made_at.get(key) else float("inf")
-    if newer := [path for path in basis.files_unknown_to_first_release() if path.stat().st_mtime > made_s]:
-        notes.parts[key] = _parts(basis) | {f"file {from_project(path)}": "older" for path in newer}
-    elif key != basis.key:
-        notes.adopted[basis.own_key] = basis.key = key
 
 
 def facts_of(environment: Environment) -> Facts:

@@ -14,7 +14,7 @@ from segbench_lib.pipeline._devices import Findings
 from segbench_lib.pipeline._forecast import Forecast, has_screenings, how_to_screen
 from segbench_lib.pipeline._render import render
 from segbench_lib.pipeline._screen import IsSettled, Screen
-from segbench_lib.records import SCREEN, SWEEP, TRAIN, TUNE, Notebook, start_notes
+from segbench_lib.records import PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.units import duration, plural
 
 _NOTEBOOKS = {"report": TRAIN, "sweep": SWEEP, "tune": TUNE}
@@ -26,7 +26,7 @@ def run(params: Params, stages: list[str], redo: bool = False, options: str = ""
 
     `options` give a screening the same settings.
     """
-    notebooks, devices = _checked(params, stages)
+    devices = _checked(params, stages)
     with _own_folder(params, stages):
         if "report" in stages:
             print(_plan.describe(params, devices), flush=True)
@@ -35,10 +35,6 @@ def run(params: Params, stages: list[str], redo: bool = False, options: str = ""
                 print(forecast, flush=True)
         else:
             print(how_to_screen(options), flush=True)
-        for notebook in notebooks:
-            if notebook.predates_tags and notebook.scratch_cells:  # today's notebooks say so themselves
-                cells = plural(notebook.scratch_cells, "scratch cell")
-                print(f"Leaving out {cells} of {notebook.path}. To run one, give it the tag `step`.", flush=True)
         if redo and "tune" in stages:
             _reruns.redo_tuning(params)
         if "sweep" in stages:
@@ -58,7 +54,7 @@ def run(params: Params, stages: list[str], redo: bool = False, options: str = ""
 
 
 def dry_run(params: Params, stages: list[str], redo: bool, options: str, as_json: bool) -> int:
-    devices = _checked(params, stages)[1]
+    devices = _checked(params, stages)
     forecast = Forecast(params, stages, devices, redo, options)
     if as_json:
         print(json.dumps(forecast.as_json(), indent=1))
@@ -80,15 +76,16 @@ def screen(
         return 0 if Screen(params, devices, started, options).run(is_settled, redo) else 1
 
 
-def _checked(params: Params, stages: list[str]) -> tuple[list[Notebook], Findings]:
+def _checked(params: Params, stages: list[str]) -> Findings:
     if stages != ["sweep"]:
         check_exists(params)
     read_hardware(params.hardware_table)
     if "tune" in stages:
         check_tuning(params)
-    notebooks = [Notebook(_NOTEBOOKS[stage]) for stage in stages]
+    for name in (PREPARE, *map(_NOTEBOOKS.__getitem__, stages), REPORT):
+        Notebook(name)
     needed = dict.fromkeys(name for stage in stages for name in _ALSO_NEEDED.get(stage, ()))
-    return notebooks, _devices.choose(params, *needed)
+    return _devices.choose(params, *needed)
 
 
 @contextmanager
@@ -101,7 +98,6 @@ def _own_folder(params: Params, stages: list[str]) -> Iterator[None]:
     busy = f"Another segbench command is running in {params.results_folder}. Wait for it, or give another --workdir."
     with locked(params.results_folder / ".lock", 0, busy):
         _slurm.refuse_if_queued(params)
-        start_notes(params.results_folder)
         for stage in stages:
             save_settings(params, stage)
         yield

@@ -12,30 +12,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from segbench_lib.errors import InputError, RunError
-from segbench_lib.files import project_folder, read_json, shipped, write_bytes, write_json
-from segbench_lib.records import NOTEBOOKS, PARTS_TYPE, SCREEN, Notebook, Scrubber, map_texts
-
-REPORT = "05_report.ipynb"
+from segbench_lib.files import project_folder, write_bytes, write_json
+from segbench_lib.records import NOTEBOOKS, PARTS_TYPE, Notebook, Scrubber, map_texts
 
 
 class KernelDied(RunError):
     pass
-
-
-def tags(cell: dict[str, Any]) -> list[str]:
-    return cell["metadata"].get("tags", [])
-
-
-def cells_to_run(name: str) -> dict[str, Any]:
-    """A notebook less its scratch cells. An early copy of one that measures nothing has no tags, and is run whole."""
-    if name in (SCREEN, *NOTEBOOKS):
-        return Notebook(name).without_scratch()
-    notebook, tag = read_json(path := shipped("notebooks", name)), "report" if name == REPORT else "step"
-    try:
-        kept = [cell for cell in notebook["cells"] if {tag, "parameters"} & {*tags(cell)}]
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is not a notebook. Delete it, and `segbench init` copies one.") from None
-    return notebook | {"cells": kept} if any(tag in tags(cell) for cell in kept) else notebook
 
 
 class OutOfTime(RunError):
@@ -145,7 +127,7 @@ def execute(
                 ]
                 return KernelSpec(language="python", env=variables, argv=argv)
 
-        write_json(source := Path(sockets) / name, cells_to_run(name))
+        write_json(source := Path(sockets) / name, Notebook(name).without_scratch())
         if name in NOTEBOOKS and "retime" in Notebook(name).parameters:  # whatever was last tried in that cell
             parameters = {"retime": 0} | parameters
         try:

@@ -1,16 +1,14 @@
 """From the records of a profile to report.html and report.pdf, with the tables, figures and verdicts as files."""
 
-import re
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import locked
 from segbench_lib.params import Params, read_hardware
-from segbench_lib.pipeline._notebook import REPORT, cells_to_run, execute, tags
+from segbench_lib.pipeline._notebook import execute
 from segbench_lib.pipeline._stages import pointing_to
-from segbench_lib.records import record_files
+from segbench_lib.records import REPORT, record_files
 from segbench_lib.report.publish import publish
 
 
@@ -23,23 +21,11 @@ def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
         )
         raise InputError(f"There are no records in {folder}. {hint}")
     read_hardware(params.hardware_table)
-    parameters, executed = _parameters(params, cells_to_run(REPORT)), folder / REPORT
+    executed = folder / REPORT
+    parameters = {"results": params.name, "workdir": str(params.workdir)}
+    parameters |= params.model_dump(include={"target_miou", "hardware_table", "speed_margin", "quality_margin"})
     with locked(out / ".lock", 600, f"Another command is still writing {out}."):
         with pointing_to(executed, "The report"):
             execute(REPORT, executed, parameters, [sys.executable], quiet=True)
         said = publish(executed, out, params.name, stages)
     print("", *said, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")
-
-
-def _parameters(params: Params, notebook: dict[str, Any]) -> dict[str, Any]:
-    parameters = {"results": params.name, "workdir": str(params.workdir)}
-    parameters |= params.model_dump(include={"target_miou", "hardware_table"})
-    declared = "".join("".join(cell["source"]) for cell in notebook["cells"] if "parameters" in tags(cell))
-    for key in ("speed_margin", "quality_margin"):
-        if re.search(rf"\b{key}\b", declared):
-            parameters[key] = getattr(params, key)
-        elif getattr(params, key) != Params.model_fields[key].default:
-            raise InputError(
-                f"Your {REPORT} has no parameter {key}. Move it away, and `segbench init` copies one that has."
-            )
-    return parameters

@@ -32,7 +32,6 @@ from segbench_lib.records import (
     read_notes,
     run_basis,
     run_name,
-    same_method,
     screen_name,
     set_aside,
     sweep_basis,
@@ -49,7 +48,7 @@ def settle_runs(params: Params, dataset: Dataset, devices: Findings, redo: bool 
     items, bases = _judged_runs(params, dataset, shelf)
     here = _facts_here(params, items, devices)
     shelf.arrange(items, here)
-    _relabel_runs(params, dataset, [item for item in items if shelf.is_reported(item)], bases, here)
+    _relabel_runs(params, dataset, [item for item in items if shelf.is_reported(item)], here)
     _set_aside_failures(params, runs, {basis.key for basis in bases.values()})
     for run in runs:
         _rename_checkpoints(params, run)
@@ -84,14 +83,14 @@ def settle_sweep(params: Params, device: str, found: dict[str, Any], redo: bool 
     folder, name = params.results_folder, f"sweep_{device_slug(device)}"
     shelf, basis = Shelf(folder), sweep_basis(params)
     items = shelf.read(f"{name}.json", SweepRecord)
-    _changes.note(basis, [item.record for item in items])
+    _changes.note(basis)
     set_aside(folder / f"failed_{name}.json")
     for item in items:
         _judge(item, basis)
     here = _facts_here(params, items, {device: found})
     shelf.arrange(items, here)
     for item in filter(shelf.is_reported, items):
-        _bring_up_to_date(params, item.path, _new_environment(params, item, basis, here))
+        _bring_up_to_date(params, item.path, _new_environment(params, item, here))
     drafts = list(folder.glob(f"checkpoints/{name}-{'?' * 16}.json"))
     if redo:
         shelf.redo(folder / f"{name}.json", *drafts)
@@ -110,8 +109,7 @@ def settle_tuning(params: Params, dataset: Dataset) -> None:
     device = params.devices[0] if params.devices else "cpu"
     _changes.watch_models(params, TUNE, [params.model], len(dataset.info.classes), device)
     basis, earlier = tuning_basis(params, dataset.info.fingerprint), read_if_sound(record, TuningRecord)
-    paths = [record, *folder.glob("superseded/*/tuning.json")]
-    _changes.note(basis, [found for path in paths if (found := read_if_sound(path, TuningRecord))])
+    _changes.note(basis)
     for path in folder.glob("failed_tuning*.json"):
         set_aside(path)
     if record.exists() and not (earlier and earlier.key == basis.key):
@@ -131,7 +129,7 @@ def _judged_runs(params: Params, dataset: Dataset, shelf: Shelf) -> tuple[list[I
     items = shelf.read("results_*.json", Result)
     bases = {model: run_basis(params.changed(model=model), dataset.info.fingerprint) for model in params.models}
     for basis in bases.values():
-        _changes.note(basis, [item.record for item in items])
+        _changes.note(basis)
     for item in items:
         assert isinstance(item.record, Result)
         run, model = item.record.run, item.record.model.name
@@ -144,15 +142,13 @@ def _judged_runs(params: Params, dataset: Dataset, shelf: Shelf) -> tuple[list[I
     return items, bases
 
 
-def _relabel_runs(
-    params: Params, dataset: Dataset, items: list[Item], bases: dict[str, Basis], here: dict[str, Facts]
-) -> None:
+def _relabel_runs(params: Params, dataset: Dataset, items: list[Item], here: dict[str, Facts]) -> None:
     names = [info.name for info in dataset.info.classes]
     renamed = False
     for item in items:
         assert isinstance(item.record, Result)
         renamed |= names != [info.name for info in item.record.data.classes]
-        environment = _new_environment(params, item, bases[item.record.model.name], here)
+        environment = _new_environment(params, item, here)
         for path in (*retimings(item.path), item.path):
             _bring_up_to_date(params, path, environment, _name_now(params, item.record), names)
     if renamed:
@@ -177,11 +173,9 @@ def _facts_here(params: Params, items: list[Item], devices: Findings) -> dict[st
     return {name: _changes.facts_here(params, name, devices[name]) for name in sorted(names)}
 
 
-def _new_environment(params: Params, item: Item, basis: Basis, here: dict[str, Facts]) -> dict[str, Any]:
+def _new_environment(params: Params, item: Item, here: dict[str, Facts]) -> dict[str, Any]:
     """What this machine made takes the name that it has now, so that it stays one entrant with later runs."""
     changes: dict[str, Any] = {}
-    if same_method(item.record.environment.code) != basis.code:  # the first release's digest of the same files
-        changes["code"] = basis.code
     facts = here.get(item.device) or _changes.host_of(next(iter(here.values()), {}))
     if item.path.parent != params.results_folder and not _changes.is_complete(facts):
         standing = read_if_sound(item.path_in(params.results_folder), type(item.record))

@@ -45,7 +45,6 @@ from segbench_lib.records._keys import (
     same_method,
     scalar_settings,
     screen_key,
-    start_notes,
     sweep_basis,
     sweep_key,
     tuning_basis,
@@ -99,7 +98,7 @@ from segbench_lib.records._result import (
     Timing,
     fastest_stock,
 )
-from segbench_lib.records._steps import NOTEBOOKS, SCREEN, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records._steps import NOTEBOOKS, PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.records._sweep import NEEDS_NEW_PROCESS, Part, Point, SweepRecord
 from segbench_lib.records._tuning import (
     LEAST_GAIN,

@@ -12,12 +12,11 @@ from pydantic import BaseModel
 
 from segbench_lib.files import digest, from_project, locked, project_folder, write_json
 from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
-from segbench_lib.records import _first_release
 from segbench_lib.records._folder import read_if_sound
 from segbench_lib.records._own_model import Watched, file_digest, model_files, with_loss
 from segbench_lib.records._privacy import map_texts
 from segbench_lib.records._result import Stored
-from segbench_lib.records._steps import NOTEBOOKS, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records._steps import SWEEP, TRAIN, TUNE, Notebook
 
 # Raise one when a release changes what that notebook measures, and say how in docs/reruns.md. Nothing else in the
 # library makes finished work stale.
@@ -33,6 +32,17 @@ PACE_FREE_SETTINGS = (
     "first_weights",
 )
 _FIRST_METHOD = "method 1"
+# What release 7283155 recorded as `environment.code` with nothing edited. Keys still hold these for method 1.
+_FIRST_DIGESTS = {TRAIN: "afd1ce9ccf097800", SWEEP: "62e6f46bf15ddb27", TUNE: "015b19917d8d6a1c"}
+# These are in every key. Any other setting enters a key only when it is not at its default.
+_ALWAYS_KEYED = frozenset({
+    "model", "width", "epochs", "batch_size", "learning_rate", "optimizer", "momentum", "weight_decay", "warmup_epochs",
+    "schedule", "workers", "compile", "autotune", "probe_steps", "latency_seconds", "trace",
+    "parts", "batch_sizes", "max_batch_size", "compiled_batch_sizes", "resolutions", "models", "repeats",
+    "point_seconds", "latency_limit_ms",
+    "space", "objective", "recipe", "max_epochs", "evaluations_per_epoch", "trials", "grid_trials", "device_hours",
+    "round_trials", "confirm_seeds", "judge_seeds", "rule", "seed", "low", "high", "log", "grid_points", "choices",
+})  # fmt: skip
 _SWEPT_SETTINGS = ("model", "width", "batch_size", "optimizer", "workers", "compile")
 KEY_NOTES_FORMAT = 1
 _NOTES_FILE = "keys.json"
@@ -44,20 +54,11 @@ class KeyNotes(Stored):
     format: int = KEY_NOTES_FORMAT
     parts: dict[str, dict[str, Any]] = {}  # by key
     watched: dict[str, dict[str, Watched]] = {}  # by notebook, then by model
-    from_first_release: bool = False
-    adopted: dict[str, str] = {}  # today's key, and the first release's that stands for it in this folder
     machines: list[str] = []  # the names that commands in this folder have given their machine
 
 
 def read_notes(folder: Path) -> KeyNotes:
-    notes = read_if_sound(folder / _NOTES_FILE, KeyNotes)
-    return notes or KeyNotes(from_first_release=any(folder.glob("params_*.yaml")))
-
-
-def start_notes(folder: Path) -> None:
-    """Call it before saving a command's settings, which alone are the mark of the first release."""
-    with editing_notes(folder):
-        pass
+    return read_if_sound(folder / _NOTES_FILE, KeyNotes) or KeyNotes()
 
 
 @contextmanager
@@ -99,7 +100,7 @@ def code_digest(model: str, notebook: str = TRAIN, *, params: Params | None = No
 
 def same_method(code: str) -> str:
     """`environment.code` as it would be written today, where the first release measured with nothing edited."""
-    return _FIRST_METHOD if code in map(_first_release.unedited_code, NOTEBOOKS) else code
+    return _FIRST_METHOD if code in _FIRST_DIGESTS.values() else code
 
 
 @dataclass(repr=False)
@@ -119,30 +120,13 @@ class Basis:
         self.files = {path: content for found in files for path, content in found.items()}
         codes = [_code(self.notebook, found) for found in files]
         self.code = codes[0]
-        unedited = _first_release.unedited_code(self.notebook_name)
-        self.own_key = self.combine([unedited if code == _FIRST_METHOD else code for code in codes])
-        self.key = notes.adopted.get(self.own_key, self.own_key)
+        unedited = _FIRST_DIGESTS[self.notebook_name]
+        self.key = self.combine([unedited if code == _FIRST_METHOD else code for code in codes])
 
     def parts(self) -> dict[str, Any]:
         steps = self.notebook.digest if self.notebook.is_edited else None
         files = {f"file {from_project(path)}": content for path, content in self.files.items()}
         return self.settings | {"method": METHODS[self.notebook_name], f"steps {self.notebook_name}": steps} | files
-
-    def first_release_keys(self) -> list[str]:
-        """What that release may have called this work, the likeliest first."""
-        if METHODS[self.notebook_name] > 1:
-            return []
-        versions = [self.notebook.sources] if self.notebook.predates_tags else []
-        if not self.notebook.is_edited:
-            versions.append(list(_first_release.cells(self.notebook_name).values()))
-        return [
-            self.combine([_first_release.code(model, self.notebook_name, sources) for model in self.models])
-            for sources in versions
-        ]
-
-    def files_unknown_to_first_release(self) -> list[Path]:
-        known = {path for model in self.models for path in _first_release.model_files(model)}
-        return [path for path in self.files if path not in known]
 
 
 def run_basis(params: Params, data_fingerprint: str, notebook: str = TRAIN) -> Basis:
@@ -152,7 +136,7 @@ def run_basis(params: Params, data_fingerprint: str, notebook: str = TRAIN) -> B
 
 
 def sweep_basis(params: Params) -> Basis:
-    later = TrainingSettings.model_fields.keys() - _first_release.KEYED_SETTINGS
+    later = TrainingSettings.model_fields.keys() - _ALWAYS_KEYED
     settings = _keyed(params, [*_SWEPT_SETTINGS, *later])
     if params.optimizer == "sgd" and params.momentum == 0:  # torch then keeps and updates no buffers
         settings["momentum"] = 0
@@ -180,7 +164,7 @@ def _keyed(settings: BaseModel, names: Iterable[str]) -> dict[str, Any]:
     """A setting that came after the first release is left out at its default, which must mean "as before"."""
     values = settings.model_dump(mode="json", include=set(names))
     changed = settings.model_dump(exclude_defaults=True)
-    keyed = {name: value for name, value in values.items() if name in _first_release.KEYED_SETTINGS}
+    keyed = {name: value for name, value in values.items() if name in _ALWAYS_KEYED}
     later = {name: value for name, value in values.items() if name in changed.keys() - keyed.keys()}
     return keyed | map_texts(_by_content, later)
 

@@ -1,4 +1,4 @@
-"""Which cells of a measuring notebook are its steps, and whether they are the shipped ones.
+"""Which cells of a notebook a command runs, and whether they are the shipped ones.
 
 After changing a shipped step, `python scripts/list_steps.py` adds it to `shipped_steps.txt`.
 """
@@ -10,115 +10,98 @@ from typing import Any
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import digest, read_json, shipped
-from segbench_lib.records import _first_release
 from segbench_lib.records._syntax import outline, parse
 
-TRAIN, SWEEP, TUNE = NOTEBOOKS = ("02_train.ipynb", "03_sweep.ipynb", "04_tune.ipynb")
-SCREEN = "00_screen.ipynb"  # it has steps too, but no finished work that an edit could make stale
+SCREEN = "00_screen.ipynb"
+PREPARE = "01_prepare_data.ipynb"
+TRAIN = "02_train.ipynb"
+SWEEP = "03_sweep.ipynb"
+TUNE = "04_tune.ipynb"
+REPORT = "05_report.ipynb"
+# An edit to a step of one of these makes finished work stale.
+NOTEBOOKS = (TRAIN, SWEEP, TUNE)
+
 # A user's checkout is also where the notebooks are edited, so the shipped files cannot be their own yardstick.
-_SHIPPED = Path(__file__).with_name("shipped_steps.txt")
+SHIPPED_STEPS = Path(__file__).with_name("shipped_steps.txt")
+# Parameters that a command sets, so that their values in the notebook do not count. Stored keys depend on this list.
 _GIVEN = {"device", "recipe", "seed", "profile", "overrides", "results", "workdir", "prepared", "retime"}
+_IPYTHON_LINE = re.compile(r"^([ \t]*)(%%?[A-Za-z].*|![^=].*)$", re.MULTILINE)
 Cell = dict[str, Any]
 
 
 class Notebook:
-    """The user's copy of a measuring notebook, or else the shipped one. A code cell is a step, or scratch work."""
+    """The user's copy of a notebook, or else the shipped one. Its steps are the cells that are tagged as such."""
 
     def __init__(self, name: str, path: Path | None = None):
         self.name = name
         self.path = path or shipped("notebooks", name)
         self._content = read_json(self.path)
+        self._tag = "report" if name == REPORT else "step"
         try:
-            code = [cell for cell in self._content["cells"] if cell["cell_type"] == "code"]
-            self._parameters = parse("\n".join(_source(cell) for cell in code if _has_tag(cell, "parameters")))
-            self._code = [cell for cell in code if not _has_tag(cell, "parameters")]
-            self.sources = [_source(cell) for cell in self._code]
+            self._parameters = self._statements("parameters")
+            self._steps = self._statements(self._tag)
         except (KeyError, TypeError, AttributeError):
             raise InputError(f"{self.path} is not a notebook. Delete it, and `segbench init` copies one.") from None
-        self._steps = {at for at, cell in enumerate(self._code) if _has_tag(cell, "step")}
-        is_tagged = any("open_device" in self.sources[at] for at in self._steps)
-        self.predates_tags = name in NOTEBOOKS and not is_tagged
-        if self.predates_tags:
-            self._find_untagged_steps()
-
-    @property
-    def digest(self) -> str:
-        """Of the steps' statements, so that splitting or joining cells is no change."""
-        own, needed = list[ast.stmt](), self._own_parameters()
-        for statement in reversed(self._parameters):
-            # Beside values for the steps, that cell may hold what they are worked out from, or a library's switch.
-            changed = _changed_names([statement])
-            is_call = isinstance(statement, ast.Expr) and not ast.unparse(statement).startswith("print(")
-            if changed & (needed | _imported_names(self._parameters)) or is_call:
-                own.insert(0, statement)
-                needed |= _read_names([statement]) - _GIVEN
-        return digest(outline(own + self._step_statements()))
-
-    @property
-    def is_edited(self) -> bool:
-        return self.digest not in _SHIPPED.read_text().split()
-
-    @property
-    def scratch_cells(self) -> int:
-        return sum(at not in self._steps and bool(self._statements(at)) for at in range(len(self._code)))
+        if not self._steps:
+            raise InputError(
+                f"{self.path} has no cell with the tag `{self._tag}`, so a command would run none of it. Move every "
+                f"untagged notebook out of {self.path.parent}, and run `segbench init .` for today's. Then add your "
+                "own cells to those, with that tag."
+            )
 
     @property
     def parameters(self) -> set[str]:
+        """The names that the parameters cell declares."""
         return _changed_names(self._parameters)
 
+    @property
+    def digest(self) -> str:
+        """A digest of the steps' statements. Splitting or joining cells does not change it."""
+        # The parameters cell counts where it works out a value that a step reads, or sets a library's switch.
+        needed = (self.parameters & _read_names(self._steps)) - _GIVEN
+        imported = _imported_names(self._parameters)
+        counted: list[ast.stmt] = []
+        for statement in reversed(self._parameters):
+            is_call = isinstance(statement, ast.Expr) and not ast.unparse(statement).startswith("print(")
+            if is_call or _changed_names([statement]) & (needed | imported):
+                counted.insert(0, statement)
+                needed |= _read_names([statement]) - _GIVEN
+        return digest(outline(counted + self._steps))
+
+    @property
+    def is_edited(self) -> bool:
+        return self.digest not in SHIPPED_STEPS.read_text().split()
+
     def without_scratch(self) -> dict[str, Any]:
-        scratch = {id(cell) for at, cell in enumerate(self._code) if at not in self._steps}
-        return self._content | {"cells": [cell for cell in self._content["cells"] if id(cell) not in scratch]}
+        """Return the notebook as a command runs it: its parameters, its steps and its prose."""
+        keeps_all_prose = self.name != REPORT  # there, untagged prose would end up in the report
+        cells = [
+            cell
+            for cell in self._content["cells"]
+            if {self._tag, "parameters"} & _tags(cell) or (keeps_all_prose and cell["cell_type"] != "code")
+        ]
+        return self._content | {"cells": cells}
 
-    def _own_parameters(self) -> set[str]:
-        """Those that a step reads and the pipeline does not give."""
-        return self.parameters & _read_names(self._step_statements()) - _GIVEN
-
-    def _step_statements(self) -> list[ast.stmt]:
-        return [statement for at in sorted(self._steps) for statement in self._statements(at)]
-
-    def _statements(self, at: int) -> list[ast.stmt]:
-        # IPython's own lines become calls, so that the rest of their cell still parses.
-        pattern = re.compile(r"^([ \t]*)(%%?[A-Za-z].*|![^=].*)$", re.MULTILINE)
-        return parse(pattern.sub(lambda found: f"{found[1]}ipython({found[2].strip()!r})", self.sources[at]))
-
-    def _find_untagged_steps(self) -> None:
-        """In a copy of the first release's notebook: its cells, those that do their work now, and what they use."""
-        released = _first_release.cells(self.name)
-        self._steps |= {at for at, cell in enumerate(self._code) if cell.get("id") in released}
-        missing = _calls(parse("\n".join(released.values())))
-        missing -= _calls(self._step_statements())
-        self._steps |= {at for at in range(len(self._code)) if _calls(self._statements(at)) & missing}
-        imported = _imported_names(self._step_statements())
-        needed: set[str] = set()
-        for at in reversed(range(len(self._code))):
-            statements = self._statements(at)
-            if needed & (_changed_names(statements) | _imported_names(statements) - imported):
-                self._steps.add(at)
-            if at in self._steps:
-                needed = (needed | _read_names(statements)) - _fresh_names(statements)
+    def _statements(self, tag: str) -> list[ast.stmt]:
+        """Parse the code cells that have this tag."""
+        statements = []
+        for cell in self._content["cells"]:
+            if cell["cell_type"] == "code" and tag in _tags(cell):
+                statements += parse(_as_python("".join(cell["source"])))
+        return statements
 
 
-def _has_tag(cell: Cell, tag: str) -> bool:
-    return tag in cell["metadata"].get("tags", [])
+def _tags(cell: Cell) -> set[str]:
+    return set(cell["metadata"].get("tags", []))
 
 
-def _source(cell: Cell) -> str:
-    return "".join(cell["source"])
+def _as_python(source: str) -> str:
+    """Turn IPython's own lines into calls, so that the rest of their cell still parses."""
+    return _IPYTHON_LINE.sub(lambda line: f"{line[1]}ipython({line[2].strip()!r})", source)
 
 
 def _nodes(statements: list[ast.stmt]) -> list[ast.AST]:
     return [node for statement in statements for node in ast.walk(statement)]
-
-
-def _calls(statements: list[ast.stmt]) -> set[str]:
-    """Such as `run.fit` and `sweep.measure 'batch'`. Those that only show something are left out."""
-    found = {
-        " ".join(map(ast.unparse, [node.func, *(given for given in node.args if isinstance(given, ast.Constant))]))
-        for node in _nodes(statements)
-        if isinstance(node, ast.Call)
-    }
-    return {call for call in found if not call.startswith("analysis.")}
 
 
 def _read_names(statements: list[ast.stmt]) -> set[str]:
@@ -131,7 +114,7 @@ def _imported_names(statements: list[ast.stmt]) -> set[str]:
 
 
 def _changed_names(statements: list[ast.stmt]) -> set[str]:
-    """Those that are defined or assigned to, as a whole or in part."""
+    """Return the names that are defined or assigned to, as a whole or in part."""
     names = set()
     for node in _nodes(statements):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
@@ -142,14 +125,3 @@ def _changed_names(statements: list[ast.stmt]) -> set[str]:
             if isinstance(node, ast.Name):
                 names.add(node.id)
     return names
-
-
-def _fresh_names(statements: list[ast.stmt]) -> set[str]:
-    """Those that are assigned before they are read, so that no earlier cell's value reaches them."""
-    fresh: set[str] = set()
-    read: set[str] = set()
-    for statement in statements:
-        read |= _read_names([statement])
-        if isinstance(statement, ast.Assign):
-            fresh |= _changed_names([statement]) - read
-    return fresh

@@ -5,15 +5,16 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, read
 
 from segbench_lib import InputError
+from segbench_lib.cli import main
 from segbench_lib.params import Params, _schema
-from segbench_lib.pipeline._notebook import cells_to_run
-from segbench_lib.records import _first_release, _keys
+from segbench_lib.records import _keys
 from segbench_lib.records._keys import code_digest, run_key, same_method, sweep_key, tuning_key
 from segbench_lib.records._own_model import Watched, model_files
 from segbench_lib.records._steps import NOTEBOOKS, SWEEP, TRAIN, Notebook
@@ -41,8 +42,9 @@ def cell(source, *tags, id="added"):
     return {"cell_type": "code", "id": id, "metadata": {"tags": list(tags)}, "source": source}
 
 
-def released(name=TRAIN):
-    return [cell(source, id=id) for id, source in _first_release.cells(name).items()]
+def released(name=TRAIN, release="f199d14"):
+    with tarfile.open(ROOT / "tests" / "formats" / release / "project.tar.xz") as project:
+        return json.load(project.extractfile(f"./notebooks/{name}"))["cells"]
 
 
 def todays(name=TRAIN):
@@ -65,16 +67,6 @@ def test_keys_are_those_that_the_first_release_gave():
     assert keys() == ("ca4441af4c92d286", "174a224a3ea2e792", "4765c0bbcb18730e")
     assert same_method("afd1ce9ccf097800") == same_method("62e6f46bf15ddb27") == code_digest("unet") == "method 1"
     assert same_method("aaaa4e3fe8715a26") == "aaaa4e3fe8715a26"
-    write("net.py", NET)
-    own = Params(model="net:build")
-    bases = _keys.run_basis(own, "f"), _keys.sweep_basis(own), _keys.tuning_basis(own, "f")
-    assert [basis.first_release_keys()[0] for basis in bases] == [
-        "d2cec0a48e06e765",
-        "9f8703295278ad6c",
-        "3a8b80880bd804a1",
-    ]
-    save([*released(), cell("print(result)")])
-    assert _keys.run_basis(Params(), "f").first_release_keys() == ["3a61b873fef2e62a", "ca4441af4c92d286"]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +90,6 @@ def test_a_stated_method_makes_its_own_work_stale(monkeypatch):
     before = keys()
     monkeypatch.setitem(_keys.METHODS, SWEEP, 2)
     assert [old != new for old, new in zip(before, keys(), strict=True)] == [False, True, False]
-    assert _keys.sweep_basis(Params()).first_release_keys() == []
 
 
 def test_a_later_setting_counts_only_off_its_default_and_a_file_by_its_content(monkeypatch):
@@ -124,7 +115,6 @@ def test_a_later_setting_counts_only_off_its_default_and_a_file_by_its_content(m
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_shipped_notebooks_of_every_release_are_the_same_method(name):
     assert not Notebook(name).is_edited, "run: python scripts/list_steps.py"
-    assert not Notebook(name).predates_tags or Notebook(name).scratch_cells == 0
     assert not save(released(name), name).is_edited
     assert not save([found | {"id": f"new-{at}"} for at, found in enumerate(released(name))], name).is_edited
 
@@ -162,11 +152,13 @@ def test_values_tried_in_the_parameters_cell_do_not_count_unless_a_step_of_the_u
     assert own[0].digest != own[1].digest
 
 
-@pytest.mark.parametrize("added", ["settings = settings.changed(epochs=1)", "dataset.info.name = 'x'"])
-def test_a_released_copy_still_runs_an_untagged_cell_that_its_steps_depend_on(added):
-    edited = released()
-    edited.insert(position(edited, "training.Run"), cell(added))
-    assert save(edited).is_edited and save(edited).scratch_cells == 0
+@pytest.mark.parametrize("name", ["01_prepare_data.ipynb", TRAIN, "05_report.ipynb"])
+def test_an_untagged_copy_is_refused_with_its_upgrade_step_before_any_work(name, tmp_path, capsys):
+    write(f"notebooks/{name}", json.dumps({"cells": released(name, "7283155")}))
+    assert main(["report", "--profile=smoke"]) == 2
+    said = capsys.readouterr().err
+    assert f"{name} has no cell with the tag" in said and "segbench init" in said
+    assert not (tmp_path / "executed").exists()
 
 
 def test_a_file_that_is_no_notebook_is_refused():
@@ -266,7 +258,7 @@ def test_weights_whose_path_is_joined_from_texts_count():
 
 def test_a_scratch_cell_in_the_data_notebook_is_not_run():
     save([cell("x = 1", "parameters"), cell("prepare()", "step"), cell("my_typo")], "01_prepare_data.ipynb")
-    assert len(cells_to_run("01_prepare_data.ipynb")["cells"]) == 2
+    assert len(Notebook("01_prepare_data.ipynb").without_scratch()["cells"]) == 2
 
 
 def test_a_sweep_depends_on_momentum_only_where_that_changes_the_step(tmp_path):

@@ -1,6 +1,5 @@
 """What becomes of finished work when something changes. Records are made up, and no kernel is started."""
 
-import os
 import shutil
 from types import SimpleNamespace
 
@@ -244,31 +243,13 @@ def test_a_twin_with_a_name_of_its_own_is_not_taken_for_this_machine(bench):
     assert bench.reported("machine") == [(False, RECORD, "ours"), (True, RECORD, "theirs")]
 
 
-@pytest.mark.parametrize("helper_is_newer", [False, True])
-def test_the_first_releases_run_of_a_users_model_is_kept_until_the_model_changes(bench, helper_is_newer):
+def test_the_first_releases_run_of_a_users_model_is_kept_aside_whole_and_done_again(bench):
     write("net.py", NET)
-    write("blocks.py", "a = 1")
-    if not helper_is_newer:
-        os.utime("blocks.py", (0, 0))
-    write(bench.folder / "params_report.yaml", "")
     bench.set(model="net:build")
     bench.train(key="d2cec0a48e06e765", code="aaaa4e3fe8715a26")
-    if not helper_is_newer:
-        assert bench.command() == ([], "") and run_key(bench.params, "f") == "d2cec0a48e06e765"
-        assert read(bench.folder / RECORD)["environment"]["code"] == code_digest("net:build")
-        write("net.py", f"# a remark\n{NET}")
-        assert bench.command() == ([], "")
-        write("blocks.py", "a = 2")
-    assert bench.command() == ([NAME], f"Moved {NAME} to superseded/: the model's file blocks.py changed.\n")
-
-
-def test_the_first_releases_unfinished_work_keeps_its_keys(bench):
-    write("net.py", NET)
-    write(bench.folder / "params_tune.yaml", "")
-    bench.set(model="net:build")
-    _reruns.settle_sweep(bench.params, "cpu", {})
-    _reruns.settle_tuning(bench.params, bench.dataset)
-    assert (sweep_key(bench.params), tuning_key(bench.params, "f")) == ("9f8703295278ad6c", "3a8b80880bd804a1")
+    before = read(bench.folder / RECORD)
+    assert bench.command()[0] == [NAME]
+    assert [read(path) for path in bench.folder.glob("superseded/*/results_*")] == [before]
 
 
 def test_sweeps_and_tuning_follow_the_same_rules(bench, capsys):
@@ -344,7 +325,7 @@ def test_a_disturbed_run_is_timed_again_until_quiet_or_out_of_tries(bench, monke
 
 
 def test_a_released_notebook_is_not_asked_to_retime(bench, capsys):
-    save(released())
+    save([cell("seed = 1", "parameters"), cell("train()", "step")])
     bench.train(signs=["steal time"])
     _retime.retime(bench.params, _plan.plan(bench.params, bench.devices()), bench.dataset)
     assert "has no `retime` parameter" in capsys.readouterr().out and len(bench.reported()) == 1

@@ -82,7 +82,7 @@ def test_a_run_is_not_timed_again_with_other_code(cpu, generated, tmp_path):
 
 
 def test_a_kernel_that_overruns_is_ended(tmp_path):
-    cell = {"cell_type": "code", "id": "a", "metadata": {}, "outputs": [], "execution_count": None}
+    cell = {"cell_type": "code", "id": "a", "metadata": {"tags": ["step"]}, "outputs": [], "execution_count": None}
     cells = [cell | {"source": "import time; time.sleep(400)"}]
     notebook = {"cells": cells, "metadata": {"language_info": {"name": "python"}}, "nbformat": 4, "nbformat_minor": 5}
     (tmp_path / "slow.ipynb").write_text(json.dumps(notebook))
