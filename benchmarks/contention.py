@@ -40,7 +40,7 @@ def busy_loops(count: int) -> Iterator[None]:
 
 def launch(workdir: str, recipe: str) -> None:
     device = open_device("cpu")
-    from segbench_lib.training._launch import ShortLaunch
+    from segbench_lib.training.launch import ShortLaunch
 
     settings = params.load("quick", {"autotune": "off"}, workdir)
     epochs = ShortLaunch(device, data.prepare(settings), settings, recipe, seed=1).time_epochs(2, most_s=1.5)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from segbench_lib import data, params
 from segbench_lib.devices import open_device
-from segbench_lib.records._tuning import TrialFailed
+from segbench_lib.records.tuning import TrialFailed
 
 TABLE = Path(__file__).with_name("curves.csv")
 TARGET_MIOU = 0.17

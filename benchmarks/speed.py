@@ -19,10 +19,10 @@ from functools import partial
 from typing import Any
 
 from segbench_lib import InputError, RunError, data, params
-from segbench_lib._load import LoadWatch
 from segbench_lib.devices import open_device
-from segbench_lib.params._load import parse_pairs
-from segbench_lib.records._result import Candidate, Recipe
+from segbench_lib.interference import InterferenceWatch
+from segbench_lib.params.profiles import parse_pairs
+from segbench_lib.records.schema import Candidate, Recipe
 
 Work = Callable[[], object]
 Rounds = Callable[[], Iterator[int]]
@@ -68,8 +68,8 @@ def pipeline_over_bare(run: Any, clock: Any, rounds: Iterable[int]) -> tuple[flo
 
     Returns the ratio of their rates, and the epoch's seconds.
     """
-    rig = run._rig
-    engine, loop = rig.engine, rig.loop
+    trainer = run._trainer
+    engine, loop = trainer.engine, trainer.loop
     batch, batches = loop.first_batch(), loop.epoch_batches(0)
 
     def bare() -> None:
@@ -82,20 +82,20 @@ def pipeline_over_bare(run: Any, clock: Any, rounds: Iterable[int]) -> tuple[flo
         for name in list(times)[:: -1 if number % 2 else 1]:
             if name == "epoch":
                 with run._monitor.power(), run._console.bar("epoch", len(batches)) as bar:
-                    times[name].append(rig.train(clock, number, on_step=bar.update)[0].train_s)
+                    times[name].append(trainer.train(clock, number, on_step=bar.update)[0].train_s)
             else:
                 times[name].append(clock.time(bare))
-                engine.tally.total(engine.team)
+                engine.metrics.total(engine.group)
     samples = {"epoch": sum(map(len, batches)), "bare loop": len(batches) * loop.batch_size}
     return compare(f"Epoch over bare loop, {run.recipe.label}", times, samples), statistics.median(times["epoch"])
 
 
 def evidence_share(run: Any, epoch_s: float) -> float:
     """What reading the signs of a disturbance costs, over an epoch. It is read outside the epoch's own clock."""
-    rig, times_s = run._rig, []
+    trainer, times_s = run._trainer, []
     for _ in range(200):
         start = time.perf_counter()
-        run._monitor.load(LoadWatch(rig._family))
+        run._monitor.load(InterferenceWatch(trainer._own_pids))
         times_s.append(time.perf_counter() - start)
     median_s = statistics.median(times_s)
     print(
@@ -124,7 +124,7 @@ def time_recipe(device: Any, clock: Any, settings: params.Params, recipe: Recipe
     import torch
 
     from segbench_lib.models import build_model
-    from segbench_lib.training._engine import Engine
+    from segbench_lib.training.engine import Engine
 
     dataset = data.prepare(settings)
     classes = len(dataset.info.classes)
@@ -143,11 +143,11 @@ def time_recipe(device: Any, clock: Any, settings: params.Params, recipe: Recipe
 
 def search(device: Any, clock: Any, settings: params.Params, most_s: float) -> Candidate:
     """A run's own search has no limit on its time. This one has, so it starts with the most rewritten candidate."""
-    from segbench_lib.training import _recipes
+    from segbench_lib.training import autotune
 
     timed: list[Candidate] = []
     start = time.monotonic()
-    for recipe in reversed(_recipes.candidates(device, settings)):
+    for recipe in reversed(autotune.candidates(device, settings)):
         if any(found.step_ms for found in timed) and time.monotonic() - start > most_s:
             print(f"  {recipe.label}: no time to try it")
             continue
@@ -160,18 +160,18 @@ def search(device: Any, clock: Any, settings: params.Params, most_s: float) -> C
         if recipe.graphs:
             device.forget_compiled()  # or its graphs' memory would stay reserved
         release(device)
-    fastest = _recipes.fastest(timed)
+    fastest = autotune.fastest(timed)
     return next(found for found in timed if found.recipe == fastest)
 
 
 def search_as_a_long_run(device: Any, settings: params.Params) -> Candidate:
     """A CPU times its candidates uncompiled, and compiles stock's best rival. Compiling all takes too long."""
-    from segbench_lib.training import _recipes
-    from segbench_lib.training._steps import Steps
+    from segbench_lib.training import autotune
+    from segbench_lib.training.steps import Steps
 
     run = Steps(device, data.prepare(settings), settings.changed(compile="off"), "tuned", 1)
-    compiled = {recipe.label: recipe for recipe in _recipes.offered(device, run._job.network, settings)}
-    return Candidate(recipe=compiled[_recipes.challenger(run._candidates).label])
+    compiled = {recipe.label: recipe for recipe in autotune.offered(device, run._config.network, settings)}
+    return Candidate(recipe=compiled[autotune.challenger(run._candidates).label])
 
 
 def release(device: Any) -> None:
@@ -181,7 +181,7 @@ def release(device: Any) -> None:
 
 def warmed_up(device: Any, settings: params.Params, recipe: str, timed: Candidate | None) -> Any:
     """A run's steps. Where a step's time is known, an epoch is cut to about `EPOCH_S`."""
-    from segbench_lib.training._steps import Steps
+    from segbench_lib.training.steps import Steps
 
     if timed and timed.step_ms:
         steps = min(max(1e3 * EPOCH_S / timed.step_ms, 4), 65)
@@ -195,10 +195,10 @@ def warmed_up(device: Any, settings: params.Params, recipe: str, timed: Candidat
 def against_stock(run: Any, clock: Any, rounds: Rounds, found: dict[str, Any]) -> None:
     from stock import Stock
 
-    job, engine = run._job, run._rig.engine
-    device = job.device
-    images, labels = run._rig.loop.first_batch()
-    stocks = Stock.contenders(device, len(job.dataset.info.classes), job.params, images, labels)
+    config, engine = run._config, run._trainer.engine
+    device = config.device
+    images, labels = run._trainer.loop.first_batch()
+    stocks = Stock.contenders(device, len(config.dataset.info.classes), config.params, images, labels)
     ours = f"tuned: {run.recipe.label}{', compiled' * bool(run.recipe.compiler)}"
 
     def race(title: str, work: Work, stock_work: Callable[[Stock], Work], samples: int) -> tuple[float, Stock]:
@@ -233,7 +233,7 @@ def against_stock(run: Any, clock: Any, rounds: Rounds, found: dict[str, Any]) -
 
 def measure(device: Any, settings: params.Params, most_rounds: int, total_s: float, found: dict[str, Any]) -> None:
     """Fills `found` as it goes, the figures that matter most first."""
-    from segbench_lib.training._clock import Clock
+    from segbench_lib.training.timing import Clock
 
     clock, on_card = Clock(device), device.kind != "cpu"
     rounds = partial(rounds_within, most_rounds, total_s / 20)
@@ -285,7 +285,7 @@ def time_limit(seconds: float, found: dict[str, Any]) -> Iterator[None]:
 
 
 def first_device() -> str:
-    from segbench_lib.pipeline._devices import choose
+    from segbench_lib.pipeline.discovery import choose
 
     return next(iter(choose(params.load())))
 
@@ -309,7 +309,7 @@ def main() -> int:
             time_limit(max(total_s - ENDS_S, 1), found),
         ):
             device = open_device(arguments.device or first_device())
-            from segbench_lib.training._failures import explained
+            from segbench_lib.training.failures import explained
 
             settings = settings_for(device, parse_pairs(arguments.set), workdir)
             with explained(device, settings.batch_size):

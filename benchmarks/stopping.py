@@ -12,10 +12,10 @@ import made_up
 from segbench_lib.analysis._evidence import Evidence
 from segbench_lib.analysis._screening import is_settled
 from segbench_lib.params import Params
-from segbench_lib.params._hardware import HardwareTable
-from segbench_lib.pipeline._screen import LEAST_ROUNDS
-from segbench_lib.records._folder import Contents
-from segbench_lib.records._result import Launch
+from segbench_lib.params.hardware import HardwareTable
+from segbench_lib.pipeline.screen import LEAST_ROUNDS
+from segbench_lib.records.schema import Launch
+from segbench_lib.records.store import Contents
 
 MOST_ROUNDS = 12  # about what ten minutes give two entrants
 CASES = [(1.0, 0.01), (1.0, 0.03), (1.0, 0.1), (1.1, 0.01), (1.1, 0.03)]  # the true lead, and a launch's noise

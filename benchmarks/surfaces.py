@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import record_curves
 
-from segbench_lib.records._result import DataInfo
-from segbench_lib.records._tuning import Evaluation, Setting, TrialFailed
+from segbench_lib.records.schema import DataInfo
+from segbench_lib.records.tuning import Evaluation, Setting, TrialFailed
 
 RANGES: dict[str, Any] = {
     "learning_rate": {"low": 1e-4, "high": 1e-1, "log": True},

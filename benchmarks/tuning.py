@@ -20,7 +20,7 @@ from scipy import stats
 from surfaces import FAMILIES, Surface, Table
 
 from segbench_lib import params, tuning
-from segbench_lib.records._tuning import Setting, Strategy, TrialFailed
+from segbench_lib.records.tuning import Setting, Strategy, TrialFailed
 from segbench_lib.tuning import _search
 from segbench_lib.tuning._ledger import Ledger
 

@@ -1,7 +1,7 @@
 """Lists today's steps of the measuring notebooks as shipped ones, so that runs made with them count as unedited."""
 
 from segbench_lib.files import shipped_folder
-from segbench_lib.records._steps import NOTEBOOKS, SHIPPED_STEPS, Notebook
+from segbench_lib.records.notebooks import NOTEBOOKS, SHIPPED_STEPS, Notebook
 
 for notebook in (Notebook(name, shipped_folder("notebooks") / name) for name in NOTEBOOKS):
     if notebook.is_edited:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from segbench_lib import InputError, RunError, __version__, pipeline
+from segbench_lib import InputError, RunError, __version__
 from segbench_lib.errors import is_disk_full
 
 if TYPE_CHECKING:
@@ -108,14 +108,18 @@ def _parser() -> argparse.ArgumentParser:
 def _dispatch(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
     command = arguments.command
+    from segbench_lib.doctor.command import doctor
+    from segbench_lib.pipeline import commands, discovery, render, start
+    from segbench_lib.remote import slurm
+
     if command == "init":
-        return pipeline.init(arguments.folder)
+        return start.init(arguments.folder)
     from segbench_lib.params import load, load_saved
 
     given = (_overrides(arguments), arguments.workdir)
     if command == "screen":
-        arguments.profile, params, devices = pipeline.choose_screening(arguments.profile, *given)
-        return pipeline.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
+        arguments.profile, params, devices = discovery.choose_screening(arguments.profile, *given)
+        return commands.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
     if command in (*_RUNNING, "inspect", "doctor"):
         arguments.profile = "quick" if arguments.profile is None else arguments.profile
         params = load(arguments.profile, *given)
@@ -124,21 +128,21 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     if command in _RUNNING:
         return _run(params, arguments)
     if command == "inspect":
-        return pipeline.inspect(params, arguments.json)
+        return start.inspect(params, arguments.json)
     if command == "doctor":
-        return pipeline.doctor(params, arguments.full, arguments.json)
+        return doctor(params, arguments.full, arguments.json)
     if command == "dashboard":
         from segbench_lib.tuning.dashboard import dashboard
 
         return dashboard(params, arguments.port)
     if command in ("status", "cancel"):
-        return (pipeline.status if command == "status" else pipeline.cancel)(params)
+        return (slurm.status if command == "status" else slurm.cancel)(params)
     if command == "import":
         from segbench_lib.records import import_files
 
         import_files(arguments.files, params, arguments.machine)
         params = load_saved(arguments.profile, *given)  # an imported report may have brought its own
-    pipeline.render(params)
+    render.render(params)
     return 0
 
 
@@ -153,12 +157,14 @@ def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run(params: "Params", arguments: argparse.Namespace) -> int:
+    from segbench_lib.pipeline import commands
+
     stages = ["report", "sweep", "tune"] if arguments.command == "all" else [arguments.command]
     if arguments.dry_run:
-        return pipeline.dry_run(params, stages, arguments.redo, _options(arguments), arguments.json)
+        return commands.dry_run(params, stages, arguments.redo, _options(arguments), arguments.json)
     if arguments.json:
         raise InputError("--json goes with --dry-run. A real run writes its figures to report/<profile>/.")
-    return pipeline.run(params, stages, arguments.redo, _options(arguments))
+    return commands.run(params, stages, arguments.redo, _options(arguments))
 
 
 def _options(arguments: argparse.Namespace) -> str:

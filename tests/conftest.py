@@ -58,19 +58,19 @@ def here(monkeypatch, capsys):
 
     Notebooks run in real kernels. The report is rendered only with `renders=True`.
     """
-    from segbench_lib import _probe
+    from segbench_lib import probe
     from segbench_lib.cli import main
-    from segbench_lib.pipeline import _commands, _environments
+    from segbench_lib.pipeline import commands, environments
 
-    def probe(command, **_):
-        assert command[:3] == [sys.executable, "-m", _probe.__name__]
-        return subprocess.CompletedProcess(command, 0, json.dumps(_probe.answer(*command[3:])), "")
+    def answer(command, **_):
+        assert command[:3] == [sys.executable, "-m", probe.__name__]
+        return subprocess.CompletedProcess(command, 0, json.dumps(probe.answer(*command[3:])), "")
 
     def run(*arguments, expect=0, renders=False):
         with monkeypatch.context() as patch:
-            patch.setattr(_environments, "run", probe)
+            patch.setattr(environments, "run", answer)
             if not renders:
-                patch.setattr(_commands, "render", lambda *_: None)
+                patch.setattr(commands, "render", lambda *_: None)
             capsys.readouterr()
             done = subprocess.CompletedProcess(arguments, main(list(map(str, arguments))), *capsys.readouterr())
         assert done.returncode == expect, done.stdout + done.stderr

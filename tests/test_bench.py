@@ -8,8 +8,8 @@ import torch
 from stock import Stock
 
 from segbench_lib import params
-from segbench_lib.records._result import Candidate, Recipe
-from segbench_lib.training import _recipes
+from segbench_lib.records.schema import Candidate, Recipe
+from segbench_lib.training import autotune
 
 
 @pytest.mark.parametrize(("gib", "batch"), [(139, 32), (79, 32), (39.4, 16), (23.6, 16), (15.7, 8), (7.8, 4), (2, 1)])
@@ -48,8 +48,8 @@ def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tm
         time_ms = 2 if recipe.channels_last else 1
         return Candidate(recipe=recipe, step_ms=time_ms, inference_ms=time_ms)
 
-    monkeypatch.setattr(_recipes._Search, "_measure", measure)
-    monkeypatch.setattr(_recipes._Search, "_side_by_side", lambda _, timed: timed)
+    monkeypatch.setattr(autotune._Search, "_measure", measure)
+    monkeypatch.setattr(autotune._Search, "_side_by_side", lambda _, timed: timed)
     settings = params.load("smoke", {"compile": "on", "autotune": "auto", "model": model}, tmp_path)
     chosen = speed.search_as_a_long_run(cpu, settings).recipe
     assert (chosen.channels_last, chosen.compiler) == (False, "inductor")

@@ -1,8 +1,9 @@
 """Typed settings, read from a profile and checked before any work starts."""
 
-from segbench_lib.params._derived import check_tuning, grid_points, swept_batch_sizes, swept_crops, trial_epochs
-from segbench_lib.params._hardware import CARD_SLICE, HardwareTable, Price, read_hardware
-from segbench_lib.params._load import (
+from segbench_lib.params.derived import check_tuning, grid_points, swept_batch_sizes, swept_crops, trial_epochs
+from segbench_lib.params.hardware import CARD_SLICE, HardwareTable, Price, read_hardware
+from segbench_lib.params.notebook import from_notebook
+from segbench_lib.params.profiles import (
     IMPORTED_TABLE,
     MAX_FILE_BYTES,
     explain,
@@ -12,11 +13,10 @@ from segbench_lib.params._load import (
     read_yaml,
     restore_environments,
 )
-from segbench_lib.params._notebook import from_notebook
-from segbench_lib.params._saved import load_saved, save_settings, saved_settings, settings_file, withhold_environments
-from segbench_lib.params._schema import DataSettings, MeasuringSettings, Params, TrainingSettings
-from segbench_lib.params._sections import Cameras, Environment, Job
-from segbench_lib.params._tune import Tune
-from segbench_lib.params._types import HUB, HUB_NAME, MachineName
+from segbench_lib.params.saved import load_saved, save_settings, saved_settings, settings_file, withhold_environments
+from segbench_lib.params.schema import DataSettings, MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params.sections import CameraSettings, PythonEnvironment, SlurmJob
+from segbench_lib.params.tune import Tune
+from segbench_lib.params.types import HUB, HUB_NAME, MachineName
 
 __all__ = ["Params", "from_notebook", "load"]

@@ -1,12 +1,27 @@
-"""One loop for every device. Open the device before importing this package, which imports torch."""
+"""One training loop for every device. Open the device before importing this package, which imports torch."""
 
-from segbench_lib.training._acceptance import run_checks
-from segbench_lib.training._launch import Retiming
-from segbench_lib.training._objective import Objective
-from segbench_lib.training._provenance import environment, installed_libraries
-from segbench_lib.training._run import Run
-from segbench_lib.training._screen import Screening
-from segbench_lib.training._sweep import Sweep
-from segbench_lib.training._trained import load_trained
+from typing import TYPE_CHECKING, Any
+
+from segbench_lib.training.launch import Retiming
+from segbench_lib.training.predict import load_trained
+from segbench_lib.training.run import Run
+from segbench_lib.training.screening import Screening
+
+if TYPE_CHECKING:
+    from segbench_lib.sweep.runner import Sweep
+    from segbench_lib.tuning.objective import Objective
 
 __all__ = ["Objective", "Retiming", "Run", "Screening", "Sweep", "load_trained"]
+
+
+def __getattr__(name: str) -> Any:
+    """Give the two documented names that live in add-ons. Those build on this package, so they cannot load with it."""
+    if name == "Sweep":
+        from segbench_lib.sweep.runner import Sweep
+
+        return Sweep
+    if name == "Objective":
+        from segbench_lib.tuning.objective import Objective
+
+        return Objective
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

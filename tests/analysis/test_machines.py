@@ -11,7 +11,7 @@ from made_up import Card, change, records
 from reading import PRICES, load, said, verdict
 
 from segbench_lib import InputError, analysis, params
-from segbench_lib.params._hardware import read_hardware
+from segbench_lib.params.hardware import read_hardware
 from segbench_lib.records import Failure, import_files, read_folder
 
 

@@ -17,8 +17,8 @@ from segbench_lib.devices.cpu import Cpu
 from segbench_lib.devices.gaudi import Gaudi
 from segbench_lib.devices.registry import SHORT_SPIN, find
 from segbench_lib.models import build_model
-from segbench_lib.training._engine import Engine
-from segbench_lib.training._monitor import Monitor
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.monitor import Monitor
 
 FORWARD_MS = 1e6  # what the stand-in charges for a forward pass
 GAUDI = {"PYTHONPATH": os.pathsep.join([str(STAND_INS / "gaudi"), str(ROOT)])}

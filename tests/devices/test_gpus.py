@@ -19,10 +19,10 @@ from segbench_lib.devices.cuda import Cuda
 from segbench_lib.devices.gaudi import Gaudi
 from segbench_lib.devices.rocm import Rocm
 from segbench_lib.devices.xpu import Xpu
-from segbench_lib.pipeline import _devices
-from segbench_lib.records._sweep import NEEDS_NEW_PROCESS
-from segbench_lib.training._monitor import Monitor
-from segbench_lib.training._sweep_plan import plan
+from segbench_lib.pipeline import discovery
+from segbench_lib.records.sweep import NEEDS_NEW_PROCESS
+from segbench_lib.sweep.points import plan
+from segbench_lib.training.monitor import Monitor
 
 MI300 = {"name": "AMD Instinct MI300X", "gcnArchName": "gfx942:sramecc+:xnack-"}
 MI250 = {"name": "AMD Instinct MI250X", "gcnArchName": "gfx90a:sramecc+:xnack-"}
@@ -314,9 +314,9 @@ def host(tmp_path, monkeypatch):
 def test_a_card_that_torch_cannot_use_stops_the_command(host, monkeypatch, tool, output, remedy):
     host.tool(tool, output)
     kinds = {"cuda": Cuda, "rocm": Rocm, "xpu": Xpu, "hpu-lazy": Gaudi}
-    monkeypatch.setattr(_devices, "look_for", lambda *_: {name: vars(kind.find(name)) for name, kind in kinds.items()})
+    monkeypatch.setattr(discovery, "look_for", lambda *_: {name: vars(kind.find(name)) for name, kind in kinds.items()})
     with pytest.raises(InputError, match=remedy):
-        _devices.choose(params.load("smoke"))
+        discovery.choose(params.load("smoke"))
 
 
 def test_a_card_without_a_driver_is_named_but_built_in_graphics_are_not(host, monkeypatch, capsys):
@@ -324,8 +324,8 @@ def test_a_card_without_a_driver_is_named_but_built_in_graphics_are_not(host, mo
     host.bus("0000:c5:00.0", "0x1002")
     host.tool("rocm-smi", "==== ROCm System Management Interface ====")
     found = {name: vars(registry.find(name)) for name in ("cuda", "rocm", "xpu", "cpu")}
-    monkeypatch.setattr(_devices, "look_for", lambda *_: found)
-    assert list(_devices.choose(params.load("smoke"))) == ["cpu"]
+    monkeypatch.setattr(discovery, "look_for", lambda *_: found)
+    assert list(discovery.choose(params.load("smoke"))) == ["cpu"]
     [notice] = capsys.readouterr().err.splitlines()
     assert notice.startswith("Going on without rocm: this host has an AMD GPU")
 

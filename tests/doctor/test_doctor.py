@@ -10,19 +10,18 @@ from helpers import STAND_INS, read, segbench
 from segbench_lib import params
 from segbench_lib.cli import main
 from segbench_lib.devices import find
-from segbench_lib.pipeline import _doctor
-from segbench_lib.training import _acceptance
-from segbench_lib.training._engine import Engine
+from segbench_lib.doctor import checks, command
+from segbench_lib.training.engine import Engine
 
 
 def test_the_short_doctor_says_what_was_found_and_why_not(cpu, tmp_path, monkeypatch, capsys):
     def events(_, scope, __):
         with contextlib.redirect_stdout(io.StringIO()) as told:
-            _acceptance.run_checks(cpu, tmp_path, scope, "off", [])
+            checks.run_checks(cpu, tmp_path, scope, "off", [])
         return map(json.loads, filter(None, told.getvalue().splitlines()))
 
-    monkeypatch.setattr(_doctor, "look_for", lambda _, names: {name: vars(find(name)) for name in names})
-    monkeypatch.setattr(_doctor._Examination, "_events", events)
+    monkeypatch.setattr(command, "look_for", lambda _, names: {name: vars(find(name)) for name in names})
+    monkeypatch.setattr(command._Examination, "_events", events)
     assert main(["doctor", "--devices", "cpu,cuda:9", "--workdir", str(tmp_path)]) == 1
     lines = capsys.readouterr().out
     assert lines.count("passed") == 3 and "cuda:9: not available" in lines and not (tmp_path / "report").exists()
@@ -40,7 +39,7 @@ def test_the_full_doctor_runs_what_applies_on_a_cpu(tmp_path):
 
 def test_the_check_of_resuming_fails_where_the_optimiser_is_forgotten(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(Engine, "load_state", lambda engine, state: engine.load_weights(state["model"]))
-    assert not _acceptance.Acceptance(cpu, tmp_path, "off").resuming()[0]
+    assert not checks.Acceptance(cpu, tmp_path, "off").resuming()[0]
 
 
 def test_the_check_of_graphs_fails_on_stale_crops_and_where_torch_recorded_none(cpu, tmp_path, monkeypatch):
@@ -49,7 +48,7 @@ def test_the_check_of_graphs_fails_on_stale_crops_and_where_torch_recorded_none(
         return module if training else lambda *given: module(*recorded.setdefault("crops", given))
 
     monkeypatch.setattr(cpu, "candidates", lambda _: [cpu.reference().but(graphs=True)])
-    tests = _acceptance.Acceptance(cpu, tmp_path, "auto")
+    tests = checks.Acceptance(cpu, tmp_path, "auto")
     assert tests.graphs()[0]
     with monkeypatch.context() as patch:
         patch.setitem(torch._dynamo.utils.counters["inductor"], "cudagraph_skips", 1)
@@ -61,19 +60,19 @@ def test_the_check_of_graphs_fails_on_stale_crops_and_where_torch_recorded_none(
 def test_beside_a_card_the_cpu_is_examined_briefly_and_an_unusable_one_is_named_last(tmp_path, monkeypatch, capsys):
     found, scopes = {"problem": None, "hardware": "Card", "torch": "2", "cards": 1}, []
     unusable = found | {"problem": "no driver", "card_is_idle": False, "is_present": True}
-    monkeypatch.setattr(_doctor, "look_for", lambda *_: {"cuda": found, "rocm": unusable, "cpu": found})
-    monkeypatch.setattr(_doctor._Examination, "_run_scope", lambda _, scope, __: scopes.append(scope))
-    _doctor.doctor(params.load("smoke", {}, tmp_path), full=True)
+    monkeypatch.setattr(command, "look_for", lambda *_: {"cuda": found, "rocm": unusable, "cpu": found})
+    monkeypatch.setattr(command._Examination, "_run_scope", lambda _, scope, __: scopes.append(scope))
+    command.doctor(params.load("smoke", {}, tmp_path), full=True)
     assert scopes == ["full", "short"] and "not examined: rocm" in capsys.readouterr().out
 
 
 @pytest.fixture
 def examine(monkeypatch, tmp_path, capsys):
-    def run(*command):
+    def run(*arguments):
         found = {"problem": None, "hardware": "Card", "torch": "2", "cards": 1}
-        monkeypatch.setattr(_doctor, "look_for", lambda *_: {"cuda": found})
-        monkeypatch.setattr(_doctor, "python_command", lambda *_: [sys.executable, *command])
-        assert _doctor.doctor(params.load("smoke", {}, tmp_path), full=True, as_json=True) == 1
+        monkeypatch.setattr(command, "look_for", lambda *_: {"cuda": found})
+        monkeypatch.setattr(command, "python_command", lambda *_: [sys.executable, *arguments])
+        assert command.doctor(params.load("smoke", {}, tmp_path), full=True, as_json=True) == 1
         report = json.loads(capsys.readouterr().out)
         assert report["passed"] is False
         return [(check["name"], check["outcome"], check["detail"]) for check in report["devices"][0]["checks"]]
@@ -82,7 +81,7 @@ def examine(monkeypatch, tmp_path, capsys):
 
 
 def test_a_crash_or_a_hang_fails_one_check_and_the_file_keeps_no_secret(examine, monkeypatch):
-    monkeypatch.setattr(_doctor, "SILENCE_S", 4)
+    monkeypatch.setattr(command, "SILENCE_S", 4)
     assert examine(str(STAND_INS / "failing_checks.py")) == [
         ("two cards", "skipped", "there is only one"),
         ("sound", "passed", ""),
@@ -97,5 +96,5 @@ def test_a_device_that_cannot_be_opened_or_runs_out_of_time_does_not_pass(examin
     assert examine("-c", """print('{"refused": "The card is busy."}')""")[1:] == [
         ("starting", "failed", "The card is busy.")
     ]
-    monkeypatch.setattr(_doctor, "DEVICE_S", 0)
+    monkeypatch.setattr(command, "DEVICE_S", 0)
     assert examine("-c", "")[1:] == [("starting", "not run", "the time was used up")]

@@ -15,10 +15,10 @@ from torch import nn
 from segbench_lib import InputError, analysis, data, params, training
 from segbench_lib.models import build_model, pretrained
 from segbench_lib.models.build import examine
-from segbench_lib.params._load import parse_pairs
-from segbench_lib.records._keys import run_key, scalar_settings
-from segbench_lib.training._engine import Engine
-from segbench_lib.training._provenance import installed_libraries, model_libraries, recorded_settings
+from segbench_lib.params.profiles import parse_pairs
+from segbench_lib.records.cache import run_key, scalar_settings
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.provenance import installed_libraries, model_libraries, recorded_settings
 
 MODEL = "own_models:TwoHeads"
 
@@ -45,7 +45,7 @@ def test_each_kind_of_output_trains_as_plain_torch_would(cpu, returns):
     out, aux = (F.interpolate(head(features), 32, mode="bilinear") for head in (network.head, network.aux_head))
     (F.cross_entropy(out, labels) + 0.5 * (returns == "dict") * F.cross_entropy(aux, labels)).backward()
     torch.testing.assert_close(engine.gradient(), torch.cat([weight.grad.flatten() for weight in network.parameters()]))
-    assert engine.tally.total(engine.team)[0] == pytest.approx(F.cross_entropy(out, labels).item())
+    assert engine.metrics.total(engine.group)[0] == pytest.approx(F.cross_entropy(out, labels).item())
     predicted = engine.predict(images)
     assert predicted.dtype == torch.uint8 and (predicted == out.argmax(1)).float().mean() > 0.999
     assert engine.weights().keys() == network.state_dict().keys()
@@ -241,7 +241,7 @@ def test_a_live_kernel_trains_edited_code_and_old_weights_say_that_it_changed(cp
     assert np.array_equal(trained.segment(tmp_path / "deep.npy").picture, pixels[..., ::-1])
 
     (tmp_path / "edited.py").write_text(source.format("Sigmoid"))
-    assert isinstance(training.Run(cpu, dataset, settings, "reference", seed=1)._job.network[1], nn.Sigmoid)
+    assert isinstance(training.Run(cpu, dataset, settings, "reference", seed=1)._config.network[1], nn.Sigmoid)
     with pytest.warns(UserWarning, match="edited:net has changed"):
         training.load_trained(record)
 
@@ -253,7 +253,7 @@ def test_a_last_batch_of_one_that_batch_norm_cannot_take_is_explained(cpu, gener
 
 def test_the_default_segformer_of_transformers_passes_parity(cpu):
     transformers = pytest.importorskip("transformers")
-    from segbench_lib.training._parity import ParityCheck
+    from segbench_lib.training.parity import ParityCheck
 
     network = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=5))
     assert examine("my:segformer", network, 5, 32, 48).idle_parameters == 0

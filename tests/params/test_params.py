@@ -6,9 +6,9 @@ import pytest
 from helpers import FORMATS, ROOT
 
 from segbench_lib import InputError, params
-from segbench_lib.params import _sections, _tune
-from segbench_lib.params._hardware import read_hardware
-from segbench_lib.params._load import parse_pairs
+from segbench_lib.params import sections, tune
+from segbench_lib.params.hardware import read_hardware
+from segbench_lib.params.profiles import parse_pairs
 
 
 def load_text(tmp_path, text, encoding="utf-8"):
@@ -144,14 +144,14 @@ def test_the_parameter_page_lists_every_key_with_its_default():
             re.MULTILINE,
         )
     )
-    sections = {"": params.Params, "sweep.": _sections.Sweep, "tune.": _tune.Tune, "cluster.": _sections.Cluster}
-    sections |= {
-        "environments.DEVICE.": _sections.Environment,
-        "screen.": _sections.Screen,
-        "cameras.": _sections.Cameras,
+    groups = {"": params.Params, "sweep.": sections.SweepSettings, "tune.": tune.Tune, "cluster.": sections.Cluster}
+    groups |= {
+        "environments.DEVICE.": sections.PythonEnvironment,
+        "screen.": sections.ScreenSettings,
+        "cameras.": sections.CameraSettings,
     }
     defaults = {
-        prefix + key: field.default for prefix, model in sections.items() for key, field in model.model_fields.items()
+        prefix + key: field.default for prefix, model in groups.items() for key, field in model.model_fields.items()
     }
     assert set(rows) == set(defaults) - {"sweep", "tune", "environments", "screen", "cameras"} | {"extends"}
     for key, default in defaults.items():

@@ -13,11 +13,11 @@ from helpers import ROOT, read
 
 from segbench_lib import InputError
 from segbench_lib.cli import main
-from segbench_lib.params import Params, _schema
-from segbench_lib.records import _keys
-from segbench_lib.records._keys import code_digest, run_key, same_method, sweep_key, tuning_key
-from segbench_lib.records._own_model import Watched, model_files
-from segbench_lib.records._steps import NOTEBOOKS, SWEEP, TRAIN, Notebook
+from segbench_lib.params import Params, schema
+from segbench_lib.records import cache
+from segbench_lib.records.cache import code_digest, run_key, same_method, sweep_key, tuning_key
+from segbench_lib.records.model_code import OpenedFiles, model_files
+from segbench_lib.records.notebooks import NOTEBOOKS, SWEEP, TRAIN, Notebook
 
 NET = "import blocks\n\ndef build(classes):\n    return blocks.stack(classes)\n"
 
@@ -88,12 +88,12 @@ def test_each_key_follows_its_own_settings(change, stale):
 
 def test_a_stated_method_makes_its_own_work_stale(monkeypatch):
     before = keys()
-    monkeypatch.setitem(_keys.METHODS, SWEEP, 2)
+    monkeypatch.setitem(cache.METHODS, SWEEP, 2)
     assert [old != new for old, new in zip(before, keys(), strict=True)] == [False, True, False]
 
 
 def test_a_later_setting_counts_only_off_its_default_and_a_file_by_its_content(monkeypatch):
-    class Training(_schema.TrainingSettings):
+    class Training(schema.TrainingSettings):
         start_from: str | None = None
 
     class Later(Params, Training):
@@ -103,7 +103,7 @@ def test_a_later_setting_counts_only_off_its_default_and_a_file_by_its_content(m
         return run_key(Later(**values), "f"), sweep_key(Later(**values)), tuning_key(Later(**values), "f")
 
     before = keys()
-    monkeypatch.setattr(_keys, "TrainingSettings", Training)
+    monkeypatch.setattr(cache, "TrainingSettings", Training)
     write("a.pt", "1")
     write("b.pt", "1")
     write("c.pt", "2")
@@ -228,12 +228,12 @@ def test_watching_a_build_finds_names_that_are_only_worked_out_then(tmp_path):
     write("project/net.py", "\n".join(lines))
     for name in ("project/vendor/blocks.py", "project/sizes.yaml", "far/w.ckpt", "far/fonts.json"):
         write(name, "")
-    code = "from segbench_lib.records._own_model import watch_files\n"
+    code = "from segbench_lib.records.model_code import watch_files\n"
     code += "print(watch_files(lambda: __import__('net').build()).model_dump_json())"
     variables = {"WEIGHTS": f"{tmp_path}/far/w.ckpt", "CACHE": f"{tmp_path}/far/fonts.json", "PYTHONPATH": str(ROOT)}
     os.chdir("project")
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables)
-    found = model_files("net:build", Watched.model_validate_json(printed))
+    found = model_files("net:build", OpenedFiles.model_validate_json(printed))
     assert {path.name for path in found} == {"net.py", "blocks.py", "sizes.yaml", "w.ckpt"}
 
 

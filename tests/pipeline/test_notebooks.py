@@ -46,7 +46,7 @@ class Notebook:
 
     def interrupt(self, cell, method, calls, moments):
         arguments = f"Engine, {method!r}, {moments.choice(calls)}, {moments.uniform(1e-4, 5e-3)}"
-        self.execute(f"from interrupter import arm\nfrom segbench_lib.training._engine import Engine\narm({arguments})")
+        self.execute(f"from interrupter import arm\nfrom segbench_lib.training.engine import Engine\narm({arguments})")
         return self.execute(cell, error="KeyboardInterrupt")
 
 

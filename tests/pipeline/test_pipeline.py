@@ -13,8 +13,8 @@ from helpers import ROOT, STAND_INS, read, segbench, sets, write_pairs
 from segbench_lib import params
 from segbench_lib.cli import main
 from segbench_lib.files import locked
-from segbench_lib.pipeline import _changes
-from segbench_lib.records._keys import run_key
+from segbench_lib.pipeline import changes
+from segbench_lib.records.cache import run_key
 
 SMOKE = ["--profile", "smoke", "--devices", "cpu", "--set=retimes=0"]
 
@@ -139,17 +139,17 @@ def test_bad_input_is_refused_before_any_work(tmp_path, capsys, arguments, messa
 
 def test_study_and_full_leave_the_cpu_out_unless_it_is_named(monkeypatch):
     from segbench_lib import InputError
-    from segbench_lib.pipeline import _devices
+    from segbench_lib.pipeline import discovery
 
     found = {"problem": None, "card_is_idle": False, "cards": None}
     here = {"cuda": found, "cpu": found}
-    monkeypatch.setattr(_devices, "look_for", lambda _, names: {name: here[name] for name in names or here})
+    monkeypatch.setattr(discovery, "look_for", lambda _, names: {name: here[name] for name in names or here})
     assert [
-        list(_devices.choose(params.load(*given))) for given in (["quick"], ["full"], ["study", {"devices": "cpu"}])
+        list(discovery.choose(params.load(*given))) for given in (["quick"], ["full"], ["study", {"devices": "cpu"}])
     ] == [["cuda", "cpu"], ["cuda"], ["cpu"]]
     del here["cuda"]
     with pytest.raises(InputError, match="DEVICES=cpu"):
-        _devices.choose(params.load("study"))
+        discovery.choose(params.load("study"))
 
 
 def test_a_second_command_in_the_same_folder_is_refused(tmp_path):
@@ -162,7 +162,7 @@ def test_weights_under_a_computed_name_enter_the_key(tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text("def build(classes):\n    open(f'w{classes}').read()")
     (tmp_path / "w7").write_text("first")
     settings = params.load("smoke", {"model": "net:build"})
-    _changes.watch_models(settings, "02_train.ipynb", settings.models, 7, "cpu")
+    changes.watch_models(settings, "02_train.ipynb", settings.models, 7, "cpu")
     before = run_key(settings, "f")
     (tmp_path / "w7").write_text("second")
     assert run_key(settings, "f") != before

@@ -10,10 +10,10 @@ from test_keys import NET, cell, released, save, write
 from segbench_lib import InputError
 from segbench_lib.files import digest, write_json
 from segbench_lib.params import Params
-from segbench_lib.pipeline import _changes, _plan, _reruns, _retime, _stages
-from segbench_lib.records import _folder
-from segbench_lib.records._keys import code_digest, run_key, sweep_key, tuning_key
-from segbench_lib.records._result import DataInfo, Environment
+from segbench_lib.pipeline import changes, plan, reruns, retime, tasks
+from segbench_lib.records import store
+from segbench_lib.records.cache import code_digest, run_key, sweep_key, tuning_key
+from segbench_lib.records.schema import DataInfo, Environment
 
 SAMPLE = read(FORMATS / "results_cpu_reference_seed1.json")
 NAME = "cpu_reference_seed1"
@@ -36,15 +36,15 @@ class Bench:
     def devices(self, on_cluster=False):
         if on_cluster:
             return {"cpu": {"torch": self.environment["versions"]["torch"], "is_elsewhere": True}}
-        return {"cpu": {"facts": _changes.facts_of(Environment(**self.environment))}}
+        return {"cpu": {"facts": changes.facts_of(Environment(**self.environment))}}
 
     def settle(self, redo=False, on_cluster=False):
-        _reruns.settle_runs(self.params, self.dataset, self.devices(on_cluster), redo)
+        reruns.invalidate_runs(self.params, self.dataset, self.devices(on_cluster), redo)
         return self._capsys.readouterr().out
 
     def train(self, key=None, code=None, signs=()):
         """Write what each unfinished run would. Returns their names."""
-        runs = _plan.plan(self.params, self.devices())
+        runs = plan.plan(self.params, self.devices())
         to_do = [run for run in runs if not (self.folder / f"results_{run.name}.json").exists()]
         for run in to_do:
             settings = self.params.changed(model=run.model or self.params.model)
@@ -81,14 +81,14 @@ class Bench:
         """The place, name and one fact of each file that the report reads."""
         return sorted(
             (path.parent.parent.name == "baseline", path.name, read(path)["environment"].get(field))
-            for path in _folder.record_files(self.folder)
+            for path in store.record_files(self.folder)
         )
 
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_changes, "watch_models", lambda *_: None)
+    monkeypatch.setattr(changes, "watch_models", lambda *_: None)
     return Bench(tmp_path / "a [b]", capsys)
 
 
@@ -186,11 +186,11 @@ def test_a_changed_machine_does_not_finish_what_the_old_one_began(bench):
     for name in begun:
         write(bench.folder / name, "")
     shutil.copy(FORMATS / "sweep_cpu.json", draft := bench.folder / f"checkpoints/sweep_cpu-{ending}.json")
-    _reruns.settle_sweep(bench.params, "cpu", {"facts": _changes.facts_of(Environment(**read(draft)["environment"]))})
+    reruns.invalidate_sweep(bench.params, "cpu", {"facts": changes.facts_of(Environment(**read(draft)["environment"]))})
     assert draft.exists()
     bench.environment["host_cores"] = 999
     bench.settle()
-    _reruns.settle_sweep(bench.params, "cpu", bench.devices()["cpu"])
+    reruns.invalidate_sweep(bench.params, "cpu", bench.devices()["cpu"])
     assert not any((bench.folder / name).exists() for name in (*begun, draft))
 
 
@@ -209,7 +209,7 @@ def test_redo_keeps_the_old_record_and_a_new_driver_makes_it_a_baseline_that_fol
     assert bench.command(on_cluster=on_cluster)[0] == [NAME], "an interrupted redo goes on"
     bench.environment["driver"] = "560"
     assert bench.command(redo=True, on_cluster=on_cluster)[0] == [NAME]
-    _reruns.keep_baselines(bench.params, bench.dataset, bench.devices(on_cluster))
+    reruns.keep_baselines(bench.params, bench.dataset, bench.devices(on_cluster))
     both = [(False, RECORD, "560"), (True, RECORD, "550")]
     assert bench.reported() == both
     assert read(next(bench.folder.glob(f"baseline/*/{RECORD}")))["run"]["finished_at"].endswith("02+00:00")
@@ -227,7 +227,7 @@ def test_naming_the_machine_relabels_its_own_runs_alone(bench, on_cluster):
     for name in ("lab", "desk"):
         bench.set(machine=name)
         assert bench.command(on_cluster=on_cluster)[0] == []
-        machines = [read(path)["environment"] for path in _folder.record_files(bench.folder)]
+        machines = [read(path)["environment"] for path in store.record_files(bench.folder)]
         assert sorted(f"{found['host_cpu']}: {found['machine']}" for found in machines) == [
             "another host: None",
             f"this host: {name}",
@@ -255,9 +255,9 @@ def test_the_first_releases_run_of_a_users_model_is_kept_aside_whole_and_done_ag
 def test_sweeps_and_tuning_follow_the_same_rules(bench, capsys):
     def command(redo=False):
         if redo:
-            _reruns.redo_tuning(bench.params)
-        _reruns.settle_sweep(bench.params, "cpu", bench.devices()["cpu"], redo)
-        _reruns.settle_tuning(bench.params, bench.dataset)
+            reruns.redo_tuning(bench.params)
+        reruns.invalidate_sweep(bench.params, "cpu", bench.devices()["cpu"], redo)
+        reruns.invalidate_tuning(bench.params, bench.dataset)
         made = {
             "sweep_cpu.json": {"key": sweep_key(bench.params), "environment": bench.environment | {"code": "method 1"}},
             "tuning.json": {"key": tuning_key(bench.params, "f")},
@@ -295,9 +295,9 @@ def test_damaged_records_of_every_kind_are_set_aside(bench, content):
     for name in (*names, "keys.json"):
         write(bench.folder / name, content)
     bench.settle()
-    _reruns.settle_sweep(bench.params, "cpu", {})
-    _reruns.settle_tuning(bench.params, bench.dataset)
-    assert not _folder.record_files(bench.folder)
+    reruns.invalidate_sweep(bench.params, "cpu", {})
+    reruns.invalidate_tuning(bench.params, bench.dataset)
+    assert not store.record_files(bench.folder)
     assert {path.name for path in bench.folder.glob("superseded/*/*")} == names
 
 
@@ -313,21 +313,21 @@ def test_a_record_of_a_later_release_is_refused_and_left(bench):
 )
 def test_a_disturbed_run_is_timed_again_until_quiet_or_out_of_tries(bench, monkeypatch, disturbed, launches):
     signs = iter(["steal time"] * found for found in disturbed)
-    monkeypatch.setattr(_stages, "retime", lambda *given: bench.retimed(given[-1], next(signs)) or True)
-    monkeypatch.setattr(_retime, "busy_signs", lambda *_: ["never quiet"])
+    monkeypatch.setattr(tasks, "retime", lambda *given: bench.retimed(given[-1], next(signs)) or True)
+    monkeypatch.setattr(retime, "interference_now", lambda *_: ["never quiet"])
     save([cell("retime = None", "parameters"), *released()])
     bench.set(quiet_wait_s=0.01)
     bench.train(signs=next(signs))
     before = read(bench.folder / RECORD)
     for _ in range(2):  # the bound holds across commands
-        _retime.retime(bench.params, _plan.plan(bench.params, bench.devices()), bench.dataset)
+        retime.retime(bench.params, plan.plan(bench.params, bench.devices()), bench.dataset)
     assert len(bench.reported()) == 1 + launches and read(bench.folder / RECORD) == before
 
 
 def test_a_released_notebook_is_not_asked_to_retime(bench, capsys):
     save([cell("seed = 1", "parameters"), cell("train()", "step")])
     bench.train(signs=["steal time"])
-    _retime.retime(bench.params, _plan.plan(bench.params, bench.devices()), bench.dataset)
+    retime.retime(bench.params, plan.plan(bench.params, bench.devices()), bench.dataset)
     assert "has no `retime` parameter" in capsys.readouterr().out and len(bench.reported()) == 1
 
 

@@ -19,10 +19,10 @@ from segbench_lib.analysis import _screening
 from segbench_lib.analysis._statistics import difference
 from segbench_lib.cli import main
 from segbench_lib.files import write_json
-from segbench_lib.pipeline import _commands, _devices, _screen
-from segbench_lib.pipeline._forecast import Forecast
-from segbench_lib.pipeline._notebook import OutOfTime, execute
-from segbench_lib.records._keys import screen_key
+from segbench_lib.pipeline import commands, discovery, screen
+from segbench_lib.pipeline.forecast import Forecast
+from segbench_lib.pipeline.kernel import OutOfTime, execute
+from segbench_lib.records.cache import screen_key
 
 H100 = "NVIDIA H100 80GB HBM3"
 FOUND = {"problem": None, "card_is_idle": False, "cards": None, "torch": "2.13.0"}
@@ -43,12 +43,12 @@ def save(workdir, records, name="full"):
 def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(tmp_path, monkeypatch, capsys):
     from segbench_lib.devices.cpu import processor_name
 
-    monkeypatch.setattr(_devices, "look_for", lambda *_: {"cpu": FOUND | {"hardware": processor_name()}})
+    monkeypatch.setattr(discovery, "look_for", lambda *_: {"cpu": FOUND | {"hardware": processor_name()}})
     settings = sets(model="own_models:greedy", batch_size=8, recipes="tuned", workers=0, **{"cameras.size": "50x70"})
     where = ["--profile", "smoke", "--devices", "cpu", "--workdir", str(tmp_path), *settings]
     # One short launch, however slow the machine is.
-    monkeypatch.setattr(_screen, "LEAST_ROUNDS", 1)
-    monkeypatch.setattr(_screen, "_MEASURING_S", (0.5, 0.5))
+    monkeypatch.setattr(screen, "LEAST_ROUNDS", 1)
+    monkeypatch.setattr(screen, "_MEASURING_S", (0.5, 0.5))
     monkeypatch.setattr(_screening, "is_settled", lambda *_: True)
     monkeypatch.setattr("segbench_lib.report.publish.to_pdf", lambda _: (b"", []))  # the report's tests set the PDF
     assert main(["screen", *where]) == 0 and "--set accumulate=2" in capsys.readouterr().out
@@ -112,12 +112,12 @@ def paper(monkeypatch, tmp_path):
     def run(took_s, is_settled=lambda *_: False, devices=HERE, redo=False, minutes=10):
         settings = params.load("full", {"screen.minutes": minutes}, tmp_path)
         world.took_s, world.folder = took_s, settings.results_folder
-        return _commands.screen(settings, devices, is_settled, world.at_s, "", redo)
+        return commands.screen(settings, devices, is_settled, world.at_s, "", redo)
 
-    monkeypatch.setattr(_screen, "time", SimpleNamespace(monotonic=lambda: world.at_s))
-    monkeypatch.setattr(_screen, "execute", launch)
-    monkeypatch.setattr(_screen, "render", render)
-    monkeypatch.setattr(_commands._retime, "warn_if_busy", lambda: None)
+    monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=lambda: world.at_s))
+    monkeypatch.setattr(screen, "execute", launch)
+    monkeypatch.setattr(screen, "render", render)
+    monkeypatch.setattr(commands._retime, "warn_if_busy", lambda: None)
     world.run = run
     return world
 
@@ -192,8 +192,8 @@ def test_a_batch_that_never_fits_fails_alone(paper):
 
 @pytest.mark.parametrize(("cards", "profile", "devices"), [(HERE, "full", ["cuda"]), ({}, "quick", ["cpu"])])
 def test_the_default_size_follows_the_hardware(monkeypatch, tmp_path, cards, profile, devices):
-    monkeypatch.setattr(_devices, "look_for", lambda *_: cards | {"cpu": FOUND})
-    monkeypatch.setattr(_commands, "screen", lambda given, found, *_: (given.name, list(found), given.screen.minutes))
+    monkeypatch.setattr(discovery, "look_for", lambda *_: cards | {"cpu": FOUND})
+    monkeypatch.setattr(commands, "screen", lambda given, found, *_: (given.name, list(found), given.screen.minutes))
     assert main(["screen", "--minutes", "2.5", "--workdir", str(tmp_path)]) == (profile, devices, 2.5)
 
 
@@ -215,7 +215,7 @@ def test_bad_input_is_refused(tmp_path, capsys, arguments, message):
 @pytest.mark.parametrize("noise", [0.01, 0.03, 0.1, 0.3])
 def test_looking_after_every_round_keeps_false_winners_under_five_per_cent(noise):
     def names_a_winner(a, b):
-        for rounds in range(_screen.LEAST_ROUNDS, len(a) + 1):
+        for rounds in range(screen.LEAST_ROUNDS, len(a) + 1):
             lead = max((difference(x[:rounds], y[:rounds]) for x, y in ((a, b), (b, a))), key=lambda gap: gap.value)
             verdict = SimpleNamespace(outcome="winner", leaders=["a"], against="b")
             verdict.ratio, verdict.low, _ = lead.exp()
@@ -345,7 +345,7 @@ def test_a_batch_past_the_cards_memory_is_warned_of_with_its_remedy(tmp_path):
 
 
 def test_a_sweep_and_a_search_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr("segbench_lib.pipeline._reruns.settle_sweep", lambda *_: None)
+    monkeypatch.setattr("segbench_lib.pipeline.reruns.invalidate_sweep", lambda *_: None)
     screened(screened(tmp_path), "reference")
     sweep = {"sweep.parts": "batch", "sweep.batch_sizes": "64", "sweep.repeats": 2}
     # Two recipes, twice: five steps of 0.64 s, and five queries of 0.16 s.

@@ -8,11 +8,11 @@ from helpers import FORMATS, ROOT, holds, read
 
 from segbench_lib import analysis, data, params, records
 from segbench_lib.models import build_model
-from segbench_lib.records import _folder
-from segbench_lib.records._result import Failure
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.records._tuning import TuningRecord
-from segbench_lib.training._checkpoints import Checkpoints
+from segbench_lib.records import store
+from segbench_lib.records.schema import Failure
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
+from segbench_lib.training.checkpoint import Checkpoints
 from segbench_lib.tuning._ledger import Ledger
 
 
@@ -25,9 +25,9 @@ def test_records_open_whole():
     }
     for name, kind in kinds.items():
         assert holds(
-            _folder.read_record(FORMATS / f"{name}.json", kind).model_dump(mode="json"), read(FORMATS / f"{name}.json")
+            store.read_record(FORMATS / f"{name}.json", kind).model_dump(mode="json"), read(FORMATS / f"{name}.json")
         )
-    assert "Best settings" in analysis.show_tuning(_folder.read_record(FORMATS / "tuning.json", TuningRecord)).markup
+    assert "Best settings" in analysis.show_tuning(store.read_record(FORMATS / "tuning.json", TuningRecord)).markup
 
 
 def test_prepared_data_opens():

@@ -11,9 +11,9 @@ from helpers import read
 
 from segbench_lib import InputError, RunError, params
 from segbench_lib.files import locked
-from segbench_lib.pipeline import _slurm
-from segbench_lib.pipeline._environments import python_command
-from segbench_lib.pipeline._slurm import _resources
+from segbench_lib.pipeline.environments import python_command
+from segbench_lib.remote import slurm
+from segbench_lib.remote.slurm import _resources
 
 needs_slurm = pytest.mark.skipif(not os.environ.get("SEGBENCH_TEST_SLURM"), reason="SEGBENCH_TEST_SLURM is not set")
 
@@ -70,7 +70,7 @@ def submit(tmp_path, monkeypatch):
 
     def submitted(cluster, workdir=tmp_path):
         submitted.settings = params.load("smoke", {"cluster": cluster, "seeds": "1,2", "devices": "cuda"}, workdir)
-        _slurm.submit(submitted.settings, ["report"], {"cuda": {"torch": "2", "is_elsewhere": True}}, False)
+        slurm.submit(submitted.settings, ["report"], {"cuda": {"torch": "2", "is_elsewhere": True}}, False)
         return [(path.read_text(), path.with_suffix(".env").read_text()) for path in sorted(kept.glob("*.sh"))]
 
     return submitted
@@ -120,11 +120,11 @@ def test_a_workdir_that_slurm_would_rewrite_is_refused(submit, tmp_path, name):
 def test_waiting_sees_hidden_partitions_and_spares_the_controller(submit, monkeypatch):
     submit({})
     monkeypatch.setenv("SQUEUE_PARTITION", "another")
-    assert _slurm.active_jobs(submit.settings) == {"1": "running"}
+    assert slurm.active_jobs(submit.settings) == {"1": "running"}
     pauses = []
-    monkeypatch.setattr(_slurm, "active_jobs", lambda _: {"1": "running"} if sum(pauses) < 3600 else {})
+    monkeypatch.setattr(slurm, "active_jobs", lambda _: {"1": "running"} if sum(pauses) < 3600 else {})
     monkeypatch.setattr("time.sleep", pauses.append)
-    _slurm._wait(submit.settings)
+    slurm._wait(submit.settings)
     assert len(pauses) < 100 and max(pauses) == 60
 
 

@@ -17,10 +17,11 @@ from habana_frameworks.torch.core import state  # noqa: E402
 
 from segbench_lib import InputError, RunError, params  # noqa: E402
 from segbench_lib.devices import gaudi  # noqa: E402
-from segbench_lib.training import _acceptance, _probes, _recipes  # noqa: E402
-from segbench_lib.training._engine import Engine  # noqa: E402
-from segbench_lib.training._failures import explained  # noqa: E402
-from segbench_lib.training._monitor import Monitor  # noqa: E402
+from segbench_lib.doctor import checks  # noqa: E402
+from segbench_lib.training import autotune, probes  # noqa: E402
+from segbench_lib.training.engine import Engine  # noqa: E402
+from segbench_lib.training.failures import explained  # noqa: E402
+from segbench_lib.training.monitor import Monitor  # noqa: E402
 
 network, settings, seen = torch.nn.Conv2d(3, 2, 1), params.Params(), {}
 recipes = {recipe.label: recipe for recipe in device.candidates(None)}
@@ -66,11 +67,11 @@ seen["rewound"] = [trained(fused, 2), trained(plain, 2)]
 fused.load_state(plain.state())
 seen["taken over"] = [trained(fused, 2), trained(plain, 2)]
 seen["fused"] = [
-    _recipes.candidates(device, settings.changed(optimizer=kind, weight_decay=decay))[0].fused_optimizer
+    autotune.candidates(device, settings.changed(optimizer=kind, weight_decay=decay))[0].fused_optimizer
     for kind, decay in (("adam", 0), ("adam", 0.1), ("adamw", 0.1), ("sgd", 0))
 ]
 
-_probes.trace_steps(fused, batch(2), folder / "trace.json")
+probes.trace_steps(fused, batch(2), folder / "trace.json")
 weight = weakref.ref(fused.model.network.weight)
 del fused
 gc.collect()
@@ -80,8 +81,8 @@ seen["calls"] = sorted(set(state.calls))
 
 gaudi.OPEN_FILES, gaudi.ACCELERATORS = folder / "fd", folder / "accel"
 seen["watts"] = device.meter().power_w()
-_acceptance.WIDTH = 2
-seen["graphs"] = _acceptance._outcome(device, _acceptance.Acceptance(device, folder, "auto").graphs)[0]
+checks.WIDTH = 2
+seen["graphs"] = checks._outcome(device, checks.Acceptance(device, folder, "auto").graphs)[0]
 seen["failures"] = [
     failure("UNUSED", lambda: gaudi.Gaudi("hpu-eager")),
     failure("BUSY", lambda: open_device("hpu-lazy")),

@@ -11,10 +11,12 @@ from simulated_card import state
 from segbench_lib import RunError, data, params, training
 from segbench_lib.devices import open_device
 from segbench_lib.devices.gaudi import Gaudi
+from segbench_lib.doctor import checks
 from segbench_lib.models import unet
-from segbench_lib.training import _acceptance, _feeds, _loop, _parity, _probes, _screen, _sweep
-from segbench_lib.training._engine import Engine
-from segbench_lib.training._loop import Loop
+from segbench_lib.sweep import runner
+from segbench_lib.training import loaders, loop, parity, probes, screening
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.loop import Loop
 
 SMALL = {"epochs": 1, "workers": 0, "width": 2, "generated_frames": 7, "crops_per_frame": 2, "crop_width": 32}
 BRIEF = {"probe_steps": 3, "latency_seconds": 0.001, "sweep.point_seconds": 0.001}
@@ -23,15 +25,15 @@ settings = params.load("smoke", SMALL | BRIEF | {"sweep.batch_sizes": [4], "swee
 dataset, seen = data.prepare(settings), {"epochs": [], "recipes": {}}
 # Every operation passes through Python here, so the network is shallow and nothing is repeated.
 unet.LEVELS = 2
-_probes.LEAST_QUERIES[50] = _loop.WARM_UP_STEPS = _sweep._WARM_STEPS = _screen._CROPS_PER_FRAME = 1
-_probes._FIRST_SIDE = _probes._LARGEST_SIDE = 8
-_feeds._GENERATED_FRAMES, _parity.SIDE = 7, 32
+probes.LEAST_QUERIES[50] = loop.WARM_UP_STEPS = runner._WARM_STEPS = screening._CROPS_PER_FRAME = 1
+probes._FIRST_SIDE = probes._LARGEST_SIDE = 8
+loaders._GENERATED_FRAMES, parity.SIDE = 7, 32
 train = Loop.train
 
 
-def watched(loop, *arguments):
+def watched(trained, *arguments):
     state.waits.clear()
-    found = train(loop, *arguments)
+    found = train(trained, *arguments)
     seen["epochs"].append(list(state.waits))
     return found
 
@@ -47,13 +49,13 @@ def exercise(name, recipe):
     run.time_steps()
     run.time_inference()
     result = run.save()
-    launch = _screen.Screening(device, own, name, seconds=0.001)
+    launch = screening.Screening(device, own, name, seconds=0.001)
     launch.time_epochs(1)
     launch.time_steps()
     launch.time_cameras()
     trial = training.Objective(device, dataset, own.changed(tune=own.tune.model_dump() | {"recipe": name}))
     sweep = training.Sweep(device, own)
-    point = _sweep.plan("models", device, own)[0].model_copy(update={"recipe": recipe})
+    point = runner.plan("models", device, own)[0].model_copy(update={"recipe": recipe})
     sweep._record.points.append(point)
     seen["recipes"][f"{recipe.label}, {recipe.precision}"] = {
         "parity": result.parity.passed,
@@ -67,8 +69,8 @@ def exercise(name, recipe):
 
 
 def doctor(*names):
-    checks = _acceptance._checks(_acceptance.Acceptance(device, workdir, "off"), "full")
-    return {name: _acceptance._outcome(device, checks[name])[0] for name in names}
+    listed = checks._checks(checks.Acceptance(device, workdir, "off"), "full")
+    return {name: checks._outcome(device, listed[name])[0] for name in names}
 
 
 def plant(fault):
@@ -99,8 +101,8 @@ seen["planted"] = [
     plant(lambda engine, images: engine.step(images, torch.zeros(1, 4, 4).byte())),
     plant(lambda engine, images: engine.predict(images).sum().item()),
 ]
-_acceptance.LARGE_WIDTH, _acceptance.LARGE, _acceptance.METERED_S, _acceptance.KNOWN_BYTES = 2, (2, 32, 32), 0.1, 2**24
-_acceptance.WIDTH, _acceptance.SMALL = 2, (2, 32, 32)
+checks.LARGE_WIDTH, checks.LARGE, checks.METERED_S, checks.KNOWN_BYTES = 2, (2, 32, 32), 0.1, 2**24
+checks.WIDTH, checks.SMALL = 2, (2, 32, 32)
 seen["doctor"] = doctor("optimiser", "hidden waits", "peak memory", "meter", "out of memory", "graphs")
 step = Engine.step
 Engine.step = lambda engine, images, labels: labels.max().item()

@@ -16,7 +16,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 from segbench_lib.devices import registry
 from segbench_lib.devices.base import Device
 from segbench_lib.devices.cuda import Cuda
-from segbench_lib.training._engine import DTYPES
+from segbench_lib.training.engine import DTYPES
 
 CAPACITY_BYTES = 2**30
 WATTS = 300

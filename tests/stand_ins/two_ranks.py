@@ -8,32 +8,32 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from segbench_lib import data, params
 from segbench_lib.devices import open_device
 from segbench_lib.models import build_model
-from segbench_lib.training._engine import Engine
-from segbench_lib.training._feeds import Feed
-from segbench_lib.training._loop import Loop
-from segbench_lib.training._team import Team
+from segbench_lib.training.distributed import ProcessGroup
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.loaders import Loader
+from segbench_lib.training.loop import Loop
 
 device, dataset, settings = open_device("cpu"), data.open_dataset(sys.argv[1]), params.load("smoke")
 torch.set_num_threads(1)
-team = Team(device)
-engine = Engine(device, build_model("unet", 20, 4), 20, settings, device.reference(), team)
-loop = Loop(engine, Feed(dataset), dataset, settings, seed=1)
+group = ProcessGroup(device)
+engine = Engine(device, build_model("unet", 20, 4), 20, settings, device.reference(), group)
+loop = Loop(engine, Loader(dataset), dataset, settings, seed=1)
 loss, confusion = loop.evaluate("test")  # nine crops: the last batch leaves one rank with nothing
 engine.backward(*next(loop._load("train", [[0, 1, 2]])))  # still in evaluation mode, so batch norm is frozen
 found = {"loss": loss, "confusion": torch.from_numpy(confusion), "gradient": engine.gradient()}
 
 # Two cards cut their shares in three. One alone takes the batch whole.
 exchanges = []
-settings = settings.changed(batch_size=7, accumulate=3 if team.size > 1 else 1)
+settings = settings.changed(batch_size=7, accumulate=3 if group.size > 1 else 1)
 settings = settings.changed(loss="cross_entropy+dice", class_weights="balanced", augment="flip,zoom,colour")
 network = build_model("own_models:TwoHeads", 20, arguments={"returns": "tuple"})  # one head gets no gradient
-engine = Engine(device, network, 20, settings, device.reference(), team, has_idle_weights=True)
-if team.size > 1:
+engine = Engine(device, network, 20, settings, device.reference(), group, has_idle_weights=True)
+if group.size > 1:
     engine._shared.register_comm_hook(
         None, lambda state, bucket: exchanges.append(bucket.is_last()) or allreduce_hook(state, bucket)
     )
-for batch in Loop(engine, Feed(dataset), dataset, settings, seed=1)._training_batches(0, [list(range(7))] * 2):
+for batch in Loop(engine, Loader(dataset), dataset, settings, seed=1)._training_batches(0, [list(range(7))] * 2):
     engine.backward(*batch)
-assert sum(exchanges) == 2 * (team.size - 1)
-if team.leads:
+assert sum(exchanges) == 2 * (group.size - 1)
+if group.is_rank_zero:
     torch.save(found | {"accumulated": engine.gradient()}, sys.argv[2])

@@ -6,12 +6,12 @@ from helpers import FORMATS, sets
 from segbench_lib import InputError, analysis, params, training
 from segbench_lib.cli import main
 from segbench_lib.data._png_crops import PngCrops
-from segbench_lib.pipeline import _commands, _devices
+from segbench_lib.pipeline import commands, discovery
 from segbench_lib.records import Load
-from segbench_lib.records._folder import read_record
-from segbench_lib.records._sweep import SweepRecord
-from segbench_lib.training._monitor import Monitor
-from segbench_lib.training._sweep_plan import plan
+from segbench_lib.records.store import read_record
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.sweep.points import plan
+from segbench_lib.training.monitor import Monitor
 
 
 def start(cpu, tmp_path, **overrides):
@@ -82,8 +82,8 @@ def test_a_point_that_kills_the_process_twice_is_passed_over(cpu, tmp_path, monk
 
 def test_the_pipeline_goes_on_in_a_new_kernel_after_a_crashed_device(cpu, tmp_path, monkeypatch):
     found = {"problem": None, "card_is_idle": False, "cards": None, "torch": "2", "hardware": cpu.hardware}
-    monkeypatch.setattr(_devices, "look_for", lambda *_: {"cpu": found})
-    monkeypatch.setattr(_commands, "render", lambda *_: None)
+    monkeypatch.setattr(discovery, "look_for", lambda *_: {"cpu": found})
+    monkeypatch.setattr(commands, "render", lambda *_: None)
     given = sets(model="own_models:crashing", **{"sweep.parts": "batch", "sweep.batch_sizes": "1,3,4"})
     assert main(["sweep", "--profile=smoke", f"--workdir={tmp_path}", *given]) == 0
     points = read_record(tmp_path / "executed" / "smoke" / "sweep_cpu.json", SweepRecord).points

@@ -14,10 +14,10 @@ from torch._inductor.exc import TritonMissing
 from segbench_lib import InputError, RunError, params
 from segbench_lib.files import write_json
 from segbench_lib.models import build_model
-from segbench_lib.records._result import Candidate, Load, Recipe
-from segbench_lib.training import _feeds, _recipes, _turns
-from segbench_lib.training._failures import explained
-from segbench_lib.training._team import Team
+from segbench_lib.records.schema import Candidate, Load, Recipe
+from segbench_lib.training import autotune, loaders, turns
+from segbench_lib.training.distributed import ProcessGroup
+from segbench_lib.training.failures import explained
 
 
 def timed(label, step_ms, inference_ms):
@@ -30,7 +30,7 @@ def timed(label, step_ms, inference_ms):
 )
 def test_tuned_is_never_slower_than_stock(step_ms, inference_ms, chosen):
     both = [timed("ours", step_ms, inference_ms), timed("stock", 10, 10)]
-    assert {_recipes.fastest(order).label for order in (both, both[::-1])} == {chosen}
+    assert {autotune.fastest(order).label for order in (both, both[::-1])} == {chosen}
 
 
 @pytest.fixture
@@ -48,12 +48,12 @@ def search(cpu, generated, tmp_path, monkeypatch):
         run.tried = []
         settings = params.load("smoke", {"compile": "auto", "autotune": "auto", **overrides}, tmp_path)
         network = network or build_model("unet", 3, 2)
-        return _recipes.autotune(cpu, Team(), network, generated, settings, "0" * 16, None)
+        return autotune.autotune(cpu, ProcessGroup(), network, generated, settings, "0" * 16, None)
 
     run.errors = {}
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
-    monkeypatch.setattr(_recipes._Search, "_measure", measure)
-    monkeypatch.setattr(_recipes._Search, "_side_by_side", lambda _, timed: timed)
+    monkeypatch.setattr(autotune.Autotuner, "_measure", measure)
+    monkeypatch.setattr(autotune.Autotuner, "_side_by_side", lambda _, timed: timed)
     return run
 
 
@@ -73,22 +73,22 @@ def test_the_choice_is_kept_for_the_machine_and_the_shape(search, cpu, monkeypat
 def test_the_first_releases_choice_holds_for_its_other_seeds(search, tmp_path):
     path = tmp_path / "executed" / "smoke" / "checkpoints" / f"candidates-cpu-{'0' * 16}.json"
     write_json(path, [{"recipe": {"label": "old"}, "step_ms": 1, "inference_ms": 1}])
-    assert _recipes.fastest(search()).label == "old" and not search.tried
+    assert autotune.fastest(search()).label == "old" and not search.tried
 
 
 def test_a_cpu_compiles_only_for_a_run_that_repays_it(search):
     # 42 crops to train on and 9 to validate, in batches of 4 at 0.9 s, make 10 s an epoch.
-    assert _recipes.fastest(search(epochs=80)).compiler is None
-    assert _recipes.fastest(search(epochs=100)).label == "fp32, rewritten, compiled"
+    assert autotune.fastest(search(epochs=80)).compiler is None
+    assert autotune.fastest(search(epochs=100)).label == "fp32, rewritten, compiled"
     assert search.tried == ["fp32, rewritten, compiled", "stock, compiled"]
-    assert _recipes.fastest(search(epochs=100, compile="off")).compiler is None
+    assert autotune.fastest(search(epochs=100, compile="off")).compiler is None
 
 
 def test_stocks_best_rival_is_compiled_even_if_it_lost():
     found = [timed("slow", 20, 20), timed("close", 11, 9), timed("stock", 10, 10)]
-    assert (_recipes.fastest(found).label, _recipes.challenger(found).label) == ("stock", "close")
-    assert _recipes.challenger([Candidate(recipe=Recipe(), problem="failed parity"), found[2]]).label == "stock"
-    assert _recipes.challenger([timed("lopsided", 6, 11), timed("winner", 9, 8), found[2]]).label == "winner"
+    assert (autotune.fastest(found).label, autotune.challenger(found).label) == ("stock", "close")
+    assert autotune.challenger([Candidate(recipe=Recipe(), problem="failed parity"), found[2]]).label == "stock"
+    assert autotune.challenger([timed("lopsided", 6, 11), timed("winner", 9, 8), found[2]]).label == "winner"
 
 
 def test_a_race_that_was_interrupted_is_run_again_and_takes_in_the_uncompiled(search, monkeypatch):
@@ -100,7 +100,7 @@ def test_a_race_that_was_interrupted_is_run_again_and_takes_in_the_uncompiled(se
             raise KeyboardInterrupt
         return found
 
-    monkeypatch.setattr(_recipes._Search, "_side_by_side", raced)
+    monkeypatch.setattr(autotune.Autotuner, "_side_by_side", raced)
     with pytest.raises(KeyboardInterrupt):
         search(epochs=100)
     assert search(epochs=100) == search(epochs=100) and sizes == [3, 3, 5]
@@ -110,9 +110,9 @@ def test_candidates_that_do_not_fit_together_keep_their_own_timings(cpu, monkeyp
     def race(*_):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
-    monkeypatch.setattr(_recipes._Search, "_time", race)
+    monkeypatch.setattr(autotune.Autotuner, "_time", race)
     found = [timed("ours", 9, 9), timed("stock", 10, 10)]
-    assert _recipes._Search(cpu, *[None] * 6)._side_by_side(found) == found
+    assert autotune.Autotuner(cpu, *[None] * 6)._side_by_side(found) == found
 
 
 def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):
@@ -125,7 +125,7 @@ def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):
 
 def test_a_candidate_that_spoils_the_device_is_passed_over_at_the_next_start(search, monkeypatch):
     search.errors = {"fp32, rewritten": RuntimeError("an illegal memory access")}
-    monkeypatch.setattr(_recipes, "is_spoilt", lambda _: True)
+    monkeypatch.setattr(autotune, "is_device_lost", lambda _: True)
     with pytest.raises(RunError, match="Start again"):
         search()
     assert [one.problem for one in search()] == ["raised RuntimeError", None, None] and len(search.tried) == 2
@@ -152,7 +152,7 @@ def test_a_second_job_does_not_search_beside_the_first(search, tmp_path, monkeyp
     search()
     hold = "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX); print(); input()"
     command = [sys.executable, "-uc", hold, next(tmp_path.rglob("candidates-*.lock"))]
-    monkeypatch.setattr(_recipes, "_LOCK_WAIT_S", 0)
+    monkeypatch.setattr(autotune, "_LOCK_WAIT_S", 0)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
         with pytest.raises(InputError, match="still timing"):
@@ -186,14 +186,14 @@ def test_each_run_compiles_from_nothing_unless_the_user_names_a_cache(cpu, monke
 
 
 def load_a_batch(cpu, generated):
-    feed = _feeds.LoaderFeed(generated, cpu, Recipe(workers=1))
+    feed = loaders.WorkerLoader(generated, cpu, Recipe(workers=1))
     with explained(cpu, 4):
         return list(feed.batches("train", [[0, 1, 2, 3]]))
 
 
 def test_too_little_shared_memory_is_refused_before_the_workers_start(cpu, generated, monkeypatch, tmp_path):
     needed = 4 * (4 * 32 * 48 * 4)
-    monkeypatch.setattr(_feeds, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(loaders, "SHARED_MEMORY", tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
     with pytest.raises(RunError, match="--shm-size"):
         load_a_batch(cpu, generated)
@@ -214,9 +214,9 @@ def in_turns(cpu, monkeypatch, seconds, busy_tries=0):
     """Two pieces of work, whose calls after the warm-up take these times."""
     now_s, seconds = [0.0], [9] * 6 + seconds
     loads = iter([Load(signs=["steal time"])] * busy_tries)
-    monkeypatch.setattr(_turns.Clock, "now", lambda _: now_s[0])
-    monkeypatch.setattr(_turns.Monitor, "load", lambda *_: next(loads, Load()))
-    found = _turns.in_turns(cpu, [lambda: now_s.append(now_s.pop() + seconds.pop(0))] * 2, 0)
+    monkeypatch.setattr(turns.Clock, "now", lambda _: now_s[0])
+    monkeypatch.setattr(turns.Monitor, "load", lambda *_: next(loads, Load()))
+    found = turns.in_turns(cpu, [lambda: now_s.append(now_s.pop() + seconds.pop(0))] * 2, 0)
     assert not seconds
     return [round(time_ms) for time_ms in found.times_ms], found.signs
 
@@ -236,11 +236,17 @@ def test_a_disturbance_is_waited_out_or_reported(cpu, monkeypatch):
 def test_a_cpus_choice_rests_on_its_candidates_side_by_side(cpu, generated, tmp_path, monkeypatch):
     """Stock is lucky when timed alone. The candidate that fails parity takes no part."""
     times_ms = iter([[12], [4], [10], [3], [9, 10], [2, 3]])
-    monkeypatch.setattr(_recipes, "in_turns", lambda *_: _turns.Timed(next(times_ms), []))
+    monkeypatch.setattr(autotune, "in_turns", lambda *_: turns.Timed(next(times_ms), []))
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     network, settings = build_model("unet", 3, 2), params.load("smoke", {"compile": "off"}, tmp_path)
     for _ in range(2):  # the second reads what the first kept
-        found = _recipes.autotune(
-            cpu, Team(), network, generated, settings, "0", lambda one: SimpleNamespace(passed=one.channels_last)
+        found = autotune.autotune(
+            cpu,
+            ProcessGroup(),
+            network,
+            generated,
+            settings,
+            "0",
+            lambda one: SimpleNamespace(passed=one.channels_last),
         )
         assert [(one.step_ms, one.inference_ms) for one in found] == [(9, 2), (None, None), (10, 3)]

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 from torch import nn
 
-from segbench_lib.params._schema import TrainingSettings
-from segbench_lib.params._sections import Cameras
-from segbench_lib.records._result import CameraProbe, Recipe
-from segbench_lib.training import _cameras
-from segbench_lib.training._clock import Clock
-from segbench_lib.training._engine import Engine
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.params.sections import CameraSettings
+from segbench_lib.records.schema import CameraProbe, Recipe
+from segbench_lib.training import cameras
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.timing import Clock
 
 
 class PaperClock:
@@ -31,7 +31,7 @@ class PaperClock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(_cameras, "time", SimpleNamespace(sleep=(paper := PaperClock()).sleep))
+    monkeypatch.setattr(cameras, "time", SimpleNamespace(sleep=(paper := PaperClock()).sleep))
     return paper
 
 
@@ -40,14 +40,18 @@ def most(trials):
 
 
 def test_cameras_that_fire_together_wait_for_each_other(clock):
-    trial = _cameras.serve(lambda: clock.sleep(0.02), clock, Cameras(fps=10, deadline_ms=50), cameras=3, seconds=0.4)
+    trial = cameras.serve(
+        lambda: clock.sleep(0.02), clock, CameraSettings(fps=10, deadline_ms=50), cameras=3, seconds=0.4
+    )
     assert trial.latencies_ms == pytest.approx([20, 40, 60] * 4)
     assert (trial.frames, trial.missed, trial.is_sustained) == (12, 4, False)
     assert (trial.service_ms, trial.busy_share) == pytest.approx((20, 0.6))
 
 
 def test_an_overloaded_device_shows_its_queue_and_misses_what_it_never_answers(clock):
-    trial = _cameras.serve(lambda: clock.sleep(0.15), clock, Cameras(fps=10, deadline_ms=260), cameras=1, seconds=1)
+    trial = cameras.serve(
+        lambda: clock.sleep(0.15), clock, CameraSettings(fps=10, deadline_ms=260), cameras=1, seconds=1
+    )
     # The last frame is due at 0.9 s, so from 1.16 s on nothing can be in time.
     assert trial.latencies_ms == pytest.approx([150, 200, 250, 300, 350, 400, 450, 500])
     assert (trial.frames, trial.missed) == (10, 7)
@@ -55,7 +59,7 @@ def test_an_overloaded_device_shows_its_queue_and_misses_what_it_never_answers(c
 
 def test_one_stall_delays_the_frames_behind_it(clock):
     services = iter([0.01, 0.35] + [0.01] * 4)
-    trial = _cameras.serve(lambda: clock.sleep(next(services)), clock, Cameras(fps=10), cameras=1, seconds=0.6)
+    trial = cameras.serve(lambda: clock.sleep(next(services)), clock, CameraSettings(fps=10), cameras=1, seconds=0.6)
     assert trial.latencies_ms == pytest.approx([10, 350, 260, 170, 80, 10])
     assert trial.missed == 3
 
@@ -72,14 +76,14 @@ def test_one_stall_delays_the_frames_behind_it(clock):
     ],
 )
 def test_the_most_cameras_follow_from_the_service_time(clock, service_ms, wanted, expected):
-    trials = _cameras.try_cameras(lambda: clock.sleep(service_ms / 1e3), clock, Cameras(**wanted), seconds=1)
+    trials = cameras.try_cameras(lambda: clock.sleep(service_ms / 1e3), clock, CameraSettings(**wanted), seconds=1)
     assert most(trials) == expected and trials[0].cameras == wanted.get("count", 1) and len(trials) <= 3
 
 
 @pytest.mark.parametrize("first_ms", [0.1, 60, 150])
 def test_the_search_recovers_from_a_first_trial_that_misleads_it(clock, first_ms):
     services = iter([first_ms] * 7)  # three to warm up, and four frames
-    trials = _cameras.try_cameras(lambda: clock.sleep(next(services, 7) / 1e3), clock, Cameras(fps=10), seconds=1)
+    trials = cameras.try_cameras(lambda: clock.sleep(next(services, 7) / 1e3), clock, CameraSettings(fps=10), seconds=1)
     assert most(trials) == 14 and len(trials) <= 5
 
 
@@ -89,7 +93,7 @@ def test_a_whole_frame_of_any_size_goes_through_the_real_engine_and_clock(cpu):
             time.sleep(0.02)
             return super().forward(images)
 
-    query = _cameras.frame_query(Engine(cpu, Slow(3, 5, 1), 5, TrainingSettings(), Recipe()), 54, 100)
+    query = cameras.frame_query(Engine(cpu, Slow(3, 5, 1), 5, TrainingSettings(), Recipe()), 54, 100)
     assert query().shape == (1, 64, 112)
-    trial = _cameras.serve(query, Clock(cpu), Cameras(fps=10, deadline_ms=60_000), cameras=3, seconds=0.3)
+    trial = cameras.serve(query, Clock(cpu), CameraSettings(fps=10, deadline_ms=60_000), cameras=3, seconds=0.3)
     assert all(found >= least for found, least in zip(trial.latencies_ms, [20, 40, 60] * 3, strict=True))

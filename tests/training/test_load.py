@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from segbench_lib import _load
+from segbench_lib import interference
 
 SIBLING = 4_000_000  # another rank's process
 
@@ -23,8 +23,8 @@ def host(tmp_path, monkeypatch):
             f"proc/{os.getpid()}/task/1/schedstat": f"{int(ours * 1e9)} {int(waited * 1e9)} 5",
             f"proc/{SIBLING}/task/2/schedstat": f"{int(sibling * 1e9)} 0 5",
             "proc/pressure/cpu": f"some avg10=0 total={int(waited * 1e6)}\nfull avg10=0 total=0",
-            "proc/self/cgroup": "0::/job/step" if cgroup == 2 else "3:cpuset:/\n2:cpu,cpuacct:/docker/abc",
-            "sys/fs/cgroup/job/cpu.stat": f"nr_throttled 1\nthrottled_usec {int(throttled * 1e6)}",
+            "proc/self/cgroup": "0::/config/step" if cgroup == 2 else "3:cpuset:/\n2:cpu,cpuacct:/docker/abc",
+            "sys/fs/cgroup/config/cpu.stat": f"nr_throttled 1\nthrottled_usec {int(throttled * 1e6)}",
             "sys/fs/cgroup/cpu,cpuacct/cpu.stat": f"nr_throttled 1\nthrottled_time {int(throttled * 1e9)}",
         }
         for name, text in files.items():
@@ -33,7 +33,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setattr(time, "monotonic", lambda: at_s)
 
     def begin(cores=2, cgroup=2, **totals):
-        monkeypatch.setattr(_load, "_ROOT", tmp_path)
+        monkeypatch.setattr(interference, "_ROOT", tmp_path)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)), raising=False)
         write(0, cores, cgroup=cgroup)
         monkeypatch.setattr(time, "sleep", lambda _: write(10, cores, cgroup=cgroup, **totals))
@@ -42,7 +42,7 @@ def host(tmp_path, monkeypatch):
 
 
 def watched(**card):
-    watch = _load.LoadWatch([SIBLING])
+    watch = interference.InterferenceWatch([SIBLING])
     time.sleep(10)
     return watch.stop(**card)
 
@@ -76,35 +76,35 @@ def test_the_readings_by_hand(host):
 
 def test_the_warning_before_a_start_is_for_a_busy_host_alone(host):
     host(others=10)
-    assert _load.busy_signs() == ["other processes using 1.0 of 2 cores"]
+    assert interference.interference_now() == ["other processes using 1.0 of 2 cores"]
     host(cores=50, others=40)
-    assert _load.busy_signs() == []
+    assert interference.interference_now() == []
 
 
 def test_a_worker_that_starts_during_the_stretch_is_no_stranger(host, monkeypatch):
     host(ours=10, sibling=10, waited=4)
-    watch = _load.LoadWatch()
-    monkeypatch.setattr(_load, "_working_processes", lambda: {os.getpid(), SIBLING})
+    watch = interference.InterferenceWatch()
+    monkeypatch.setattr(interference, "_working_processes", lambda: {os.getpid(), SIBLING})
     time.sleep(10)
     assert watch.stop().signs == []
 
 
 def test_without_counters_nothing_is_claimed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_load, "_ROOT", tmp_path)
-    assert _load.LoadWatch().stop().model_dump(exclude_none=True) == {"signs": []}
+    monkeypatch.setattr(interference, "_ROOT", tmp_path)
+    assert interference.InterferenceWatch().stop().model_dump(exclude_none=True) == {"signs": []}
 
 
-@pytest.mark.skipif(not _load._text("proc/self/schedstat"), reason="this kernel has no scheduler statistics")
+@pytest.mark.skipif(not interference._text("proc/self/schedstat"), reason="this kernel has no scheduler statistics")
 def test_a_real_stranger_on_our_core_is_noticed():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(allowed)])
-    stranger = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+    other_machine = subprocess.Popen(["sh", "-c", "while :; do :; done"])
     try:
-        watch, end = _load.LoadWatch(), time.monotonic() + 0.4
+        watch, end = interference.InterferenceWatch(), time.monotonic() + 0.4
         while time.monotonic() < end:
             pass
         assert "run-queue delay" in watch.stop().signs
     finally:
-        stranger.kill()
-        stranger.wait()
+        other_machine.kill()
+        other_machine.wait()
         os.sched_setaffinity(0, allowed)

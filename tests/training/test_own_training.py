@@ -12,9 +12,9 @@ from torch import nn
 from segbench_lib import InputError, params
 from segbench_lib.models import build_model
 from segbench_lib.models.layers import ConvUnit, Head
-from segbench_lib.training._augment import Augmenter
-from segbench_lib.training._engine import Engine
-from segbench_lib.training._losses import Loss, check_loss, class_weights
+from segbench_lib.training.augment import Augmenter
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.losses import Loss, check_loss, class_weights
 
 
 def uneven_batch():
@@ -65,7 +65,7 @@ def test_micro_batches_give_the_whole_batchs_gradient(cpu, accumulate, settings,
     loss = plain_loss(network(images.permute(0, 3, 1, 2) / 255), labels.long())
     loss.backward()
     torch.testing.assert_close(engine.gradient(), torch.cat([weight.grad.flatten() for weight in network.parameters()]))
-    assert engine.tally.total(engine.team)[0] == pytest.approx(loss.item())
+    assert engine.metrics.total(engine.group)[0] == pytest.approx(loss.item())
     assert sizes == {1: [5], 2: [3, 2]}.get(accumulate, [1] * 5)
 
 
@@ -88,7 +88,7 @@ def test_the_recipe_for_a_compiler_gives_the_plain_labels_scores_and_gradient(cp
     for recipe in (cpu.reference(), cpu.reference().but(as_products=True, channels_last=True)):
         engine = Engine(cpu, network, 3, params.Params(), recipe)
         engine.backward(*batch)
-        found.append((engine.predict(batch[0]), *engine.tally.total(engine.team), engine.gradient()))
+        found.append((engine.predict(batch[0]), *engine.metrics.total(engine.group), engine.gradient()))
         assert engine._predict.labels(with_ties).tolist() == with_ties.numpy().argmax(1).tolist()
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 

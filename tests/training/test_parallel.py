@@ -7,7 +7,7 @@ import torch
 from helpers import STAND_INS, read, sets
 
 from segbench_lib import analysis
-from segbench_lib.pipeline._ranks import free_port
+from segbench_lib.pipeline.ranks import free_port
 
 
 def test_two_processes_give_one_processs_scores_and_gradients(generated, tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from segbench_lib import params
 from segbench_lib.models import build_model
-from segbench_lib.training._parity import ParityCheck, _least_counted_error
+from segbench_lib.training.parity import ParityCheck, _least_counted_error
 
 
 class DropPath(nn.Module):

@@ -13,22 +13,22 @@ from segbench_lib import InputError, RunError, data, params, training
 from segbench_lib.devices.base import Device
 from segbench_lib.devices.gaudi import Gaudi
 from segbench_lib.models import build_model
-from segbench_lib.records._folder import read_record
-from segbench_lib.records._result import Candidate, Launch
-from segbench_lib.training import _feeds, _probes, _recipes
-from segbench_lib.training._engine import Engine
-from segbench_lib.training._loop import Loop, Schedule
-from segbench_lib.training._parity import ParityCheck
-from segbench_lib.training._scores import Tally, all_class_means, scores
-from segbench_lib.training._team import Team
+from segbench_lib.records.schema import Candidate, Launch
+from segbench_lib.records.store import read_record
+from segbench_lib.training import autotune, loaders, probes
+from segbench_lib.training.distributed import ProcessGroup
+from segbench_lib.training.engine import Engine
+from segbench_lib.training.loop import Loop, Schedule
+from segbench_lib.training.metrics import Metrics, all_class_means, scores
+from segbench_lib.training.parity import ParityCheck
 
 FEW_STEPS = {"batch_size": 16, "probe_steps": 3}  # at this size a step costs about the same whatever its batch
 
 
 @pytest.fixture(autouse=True)
 def small_matrices(monkeypatch):
-    monkeypatch.setattr(_probes, "_FIRST_SIDE", 64)
-    monkeypatch.setattr(_probes, "_LARGEST_SIDE", 64)
+    monkeypatch.setattr(probes, "_FIRST_SIDE", 64)
+    monkeypatch.setattr(probes, "_LARGEST_SIDE", 64)
 
 
 def start(cpu, dataset, workdir, recipe="reference", **overrides):
@@ -75,11 +75,11 @@ def test_scores_match_scikit_learn(backend, classes):
 
 def test_counts_move_to_the_host_before_the_devices_integers_overflow(cpu, monkeypatch):
     monkeypatch.setattr(cpu, "count_limit", 2**31 - 1)
-    tally = Tally(cpu, 1)
+    tally = Metrics(cpu, 1)
     tally._device_counts = tally._device_counts.int()
     for _ in range(5):
         tally.add(torch.tensor(2.0**30), torch.tensor([[2**30]], dtype=torch.int32), 2**30)
-    assert tally.total(Team()) == (1.0, [[5 * 2**30]])
+    assert tally.total(ProcessGroup()) == (1.0, [[5 * 2**30]])
 
 
 def test_reference_is_the_studys_arithmetic(cpu, generated, tmp_path):
@@ -97,7 +97,7 @@ def test_reference_is_the_studys_arithmetic(cpu, generated, tmp_path):
         total += loss.item() * len(images)
     (epoch,) = run.fit()
     assert (epoch.samples, epoch.train.loss) == (42, pytest.approx(total / 42, rel=1e-4))
-    torch.testing.assert_close(run._rig.engine.weights()["head.weight"], model.head.weight, atol=1e-3, rtol=0)
+    torch.testing.assert_close(run._trainer.engine.weights()["head.weight"], model.head.weight, atol=1e-3, rtol=0)
 
 
 def test_the_record_adds_up_and_tests_the_best_checkpoint(cpu, generated, tmp_path):
@@ -171,7 +171,7 @@ def test_a_failed_probe_costs_only_its_own_figures(cpu, generated, tmp_path, mon
     run = start(cpu, generated, tmp_path, epochs=1, **FEW_STEPS)
     run.fit()
     expected = run.test()
-    monkeypatch.setattr(_probes, "time_steps", lambda *_: torch.empty(2**46, dtype=torch.uint8))
+    monkeypatch.setattr(probes, "time_steps", lambda *_: torch.empty(2**46, dtype=torch.uint8))
     assert run.time_steps() is None and len(run.time_inference()) == 4
     result = run.save()
     assert (result.timing.step_ms, result.timing.window_step_ms, result.test) == (None, None, expected)
@@ -295,9 +295,9 @@ def test_every_feed_gives_the_same_batches(cpu, root):
     dataset = data.prepare(settings_for(write_pairs(root), crop_height=48))  # taller than the frames
     batches = [[3, 0, 5], [1, -1, -1]]
     feeds = [
-        _feeds.Feed(dataset),
-        _feeds.ResidentFeed(dataset, cpu),
-        _feeds.LoaderFeed(dataset, cpu, cpu.reference().but(workers=1)),
+        loaders.Loader(dataset),
+        loaders.ResidentLoader(dataset, cpu),
+        loaders.WorkerLoader(dataset, cpu, cpu.reference().but(workers=1)),
     ]
     expected, *others = [list(feed.batches("train", batches)) for feed in feeds]
     torch.testing.assert_close(others, [expected] * 2)
@@ -311,9 +311,9 @@ def test_every_feed_gives_the_same_batches(cpu, root):
 def test_frames_that_do_not_fit_the_card_go_through_a_loader(cpu, generated):
     card, tuned = copy.copy(cpu), cpu.candidates(None)[0]
     card.kind = "accelerator"
-    assert _feeds.settle_feed(tuned, card, generated, 1).feed == "resident"
+    assert loaders.with_usable_loader(tuned, card, generated, 1).feed == "resident"
     card.capacity_bytes = generated.stored_bytes
-    assert _feeds.settle_feed(tuned, card, generated, 1) == tuned.but(feed="loader", workers=1)
+    assert loaders.with_usable_loader(tuned, card, generated, 1) == tuned.but(feed="loader", workers=1)
 
 
 def test_parity_passes_sound_recipes_and_trips_on_a_wrong_kernel(cpu, monkeypatch):
@@ -329,7 +329,7 @@ def test_parity_passes_sound_recipes_and_trips_on_a_wrong_kernel(cpu, monkeypatc
         patch.setattr(cpu, "autocast", lambda _: torch.autocast("cpu", torch.bfloat16))
         assert not check.measure(cpu, cpu.reference()).passed
     with monkeypatch.context() as patch:  # a graph that replays old weights
-        patch.setattr("segbench_lib.training._engine.refresh", lambda *_: None)
+        patch.setattr("segbench_lib.training.engine.refresh", lambda *_: None)
         assert not check.measure(cpu, recipes[1]).passed
     monkeypatch.setattr(F, "max_pool2d", F.avg_pool2d)
     assert not any(check.measure(cpu, recipe).passed for recipe in recipes[:2])
@@ -338,9 +338,9 @@ def test_parity_passes_sound_recipes_and_trips_on_a_wrong_kernel(cpu, monkeypatc
 def test_autotune_keeps_the_fastest_candidate_that_passes_parity(cpu, generated, tmp_path, monkeypatch):
     a, b, c = (cpu.reference().but(label=label) for label in "abc")
     timed = [Candidate(recipe=a, step_ms=10, inference_ms=10), Candidate(recipe=b, problem="failed parity")]
-    assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=9.9, inference_ms=9.9)]) == a
-    assert _recipes.fastest([*timed, Candidate(recipe=c, step_ms=8, inference_ms=9)]) == c
-    monkeypatch.setattr(_recipes, "_SECONDS_EACH", 0)
+    assert autotune.fastest([*timed, Candidate(recipe=c, step_ms=9.9, inference_ms=9.9)]) == a
+    assert autotune.fastest([*timed, Candidate(recipe=c, step_ms=8, inference_ms=9)]) == c
+    monkeypatch.setattr(autotune, "_SECONDS_EACH", 0)
     monkeypatch.setattr(cpu, "conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1))
     run = start(cpu, generated, tmp_path, "tuned", autotune="on")
     assert not run.recipe.fuse_relu and all(
@@ -376,5 +376,5 @@ def test_an_epoch_never_waits_for_the_device(cpu, generated, tmp_path, monkeypat
     for name in ("item", "cpu", "__bool__"):
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda tensor, real=real, name=name: waits.append(name) or real(tensor))
-    run._rig.loop.train(0)
+    run._trainer.loop.train(0)
     assert waits == ["item", "cpu"]  # the tally, once, at the end

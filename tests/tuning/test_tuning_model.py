@@ -11,8 +11,8 @@ from helpers import ROOT
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 
-from segbench_lib.params._tune import Tune
-from segbench_lib.records._tuning import Evaluation, Range, Trial
+from segbench_lib.params.tune import Tune
+from segbench_lib.records.tuning import Evaluation, Range, Trial
 from segbench_lib.tuning import _proposals, _space
 from segbench_lib.tuning._evaluator import Evaluator
 from segbench_lib.tuning._ledger import Ledger

@@ -15,7 +15,7 @@ from reading import tables
 
 from segbench_lib import analysis
 from segbench_lib.files import write_json
-from segbench_lib.records._tuning import Strategy, StudyHead, Trial, TrialFile, TuningRecord
+from segbench_lib.records.tuning import Strategy, StudyHead, Trial, TrialFile, TuningRecord
 from segbench_lib.tuning.dashboard import Studies
 
 DEFAULT, CHOSEN, LUCKY = ({"learning_rate": rate, "batch_size": 4} for rate in (0.001, 0.01, 0.02))

@@ -1,0 +1,140 @@
+"""The editable table of vendor peaks and of machines' prices, params/hardware.yaml."""
+
+import math
+import re
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from typing_extensions import Self
+
+from segbench_lib.errors import InputError
+from segbench_lib.files import project_folder, shipped, shipped_folder
+from segbench_lib.params.profiles import IMPORTED_TABLE, explain, read_yaml
+from segbench_lib.params.types import Count, Settings, as_list
+
+HARDWARE_FORMAT = 2
+HOURS_A_YEAR = 8766
+# Part of a card, as drivers name it: "A100-SXM4-80GB MIG 1g.10gb", "GRID A100D-20C", "A10-4Q".
+CARD_SLICE = re.compile(r"\b(mig|grid)\b|-\d+[abcq]\b", re.IGNORECASE)
+# Bounded, so that no price or ratio of prices overflows.
+Amount = Annotated[float, Field(ge=0, le=1e12)]
+Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
+
+
+class _Priced(Settings):
+    usd_per_hour: Positive | None = None
+    price_date: str | None = None
+    price_source: str | None = None
+
+
+class Card(_Priced):
+    name: str
+    match: Annotated[list[Annotated[str, Field(pattern=r"[^\W_]")]], BeforeValidator(as_list), Field(min_length=1)]
+    peak_tflops: dict[Literal["fp32", "tf32", "bf16", "fp16"], Positive] = {}
+
+    @model_validator(mode="after")
+    def _price_is_dated(self) -> Self:
+        if self.usd_per_hour and not self.price_date:
+            raise ValueError("a price needs its price_date")
+        return self
+
+    def peak(self, precision: str) -> tuple[float, str] | None:
+        """The peak for a precision. With none published, the card's highest still bounds it."""
+        peaks: dict[str, float] = {str(key): value for key, value in self.peak_tflops.items()}
+        used = precision if precision in peaks else max(peaks, key=peaks.__getitem__, default=None)
+        return (peaks[used], used) if used else None
+
+
+class Machine(_Priced):
+    """Rented by the card or by the node, or owned."""
+
+    node_usd_per_hour: Positive | None = None
+    purchase_usd: Amount | None = None
+    life_years: Positive | None = None
+    utilisation: Annotated[float, Field(ge=1e-9, le=1)] | None = None
+    usd_per_kwh: Amount | None = None
+    host_watts: Amount = 0.0
+    cards: Count | None = None  # that share a node's price; with none given, a run pays for the whole node
+
+    @model_validator(mode="after")
+    def _has_one_price(self) -> Self:
+        if [self.usd_per_hour, self.node_usd_per_hour, self.purchase_usd].count(None) != 2:
+            raise ValueError("give one of usd_per_hour, node_usd_per_hour and purchase_usd")
+        owned = (self.purchase_usd, self.life_years, self.utilisation, self.usd_per_kwh)
+        if owned.count(None) not in (0, len(owned)):
+            raise ValueError("an owned machine needs purchase_usd, life_years, utilisation and usd_per_kwh")
+        if self.purchase_usd == 0 and self.usd_per_kwh == 0:
+            raise ValueError("a machine that costs nothing cannot be compared on cost")
+        return self
+
+    def hourly_usd(self, cards: int, card_watts: float | None) -> float | None:
+        """An hour of work on `cards` cards, each drawing `card_watts`. None where the electricity is unknown."""
+        share = cards / self.cards if self.cards else 1
+        if self.usd_per_hour:
+            return self.usd_per_hour * cards
+        if self.node_usd_per_hour:
+            return self.node_usd_per_hour * share
+        assert self.purchase_usd is not None and self.life_years and self.utilisation and self.usd_per_kwh is not None
+        if card_watts is None and self.usd_per_kwh:
+            return None
+        capital = self.purchase_usd / (self.life_years * HOURS_A_YEAR * self.utilisation)
+        watts = self.host_watts * share + (card_watts or 0) * cards
+        return capital * share + watts / 1e3 * self.usd_per_kwh
+
+
+class Price(NamedTuple):
+    usd_per_hour: float = math.nan
+    basis: Literal["rented", "owned", "list", "unmetered", "none"] = "none"
+    source: str = ""
+
+
+class HardwareTable(Settings):
+    format: Annotated[int, Field(ge=1, le=HARDWARE_FORMAT)] = HARDWARE_FORMAT
+    cards: list[Card] = []
+    machines: dict[str, Machine] | None = None
+
+    def find(self, hardware: str) -> Card | None:
+        """The first card one of whose `match` texts has all its words in the name that the device reports."""
+        reported, is_slice = set(_words(hardware)), bool(CARD_SLICE.search(hardware))
+
+        def matches(text: str) -> bool:
+            return set(_words(text)) <= reported and bool(CARD_SLICE.search(text)) == is_slice
+
+        return next((card for card in self.cards if any(map(matches, card.match))), None)
+
+    def price(self, machine: str | None, hardware: str, cards: int, card_watts: float | None) -> Price:
+        """What the named machine costs an hour, or else the card's list price."""
+        if own := (self.machines or {}).get(machine or ""):
+            if (usd := own.hourly_usd(cards, card_watts)) is None:
+                return Price(basis="unmetered")
+            return Price(usd, "rented" if own.purchase_usd is None else "owned", _source(own))
+        if (card := self.find(hardware)) and card.usd_per_hour:
+            return Price(card.usd_per_hour * cards, "list", _source(card))
+        return Price()
+
+
+def read_hardware(path: str | Path | None = None) -> HardwareTable:
+    """A table that lists no cards takes the shipped ones, so a file of prices can be short.
+
+    The user's own prices beat those that came with a report.
+    """
+    path = project_folder() / path if path else shipped("params", "hardware.yaml")
+    values = read_yaml(path)
+    if "cards" not in values:
+        values["cards"] = read_yaml(shipped_folder("params") / "hardware.yaml")["cards"]
+    try:
+        table = HardwareTable.model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, str(path))) from None
+    if path.match(IMPORTED_TABLE):
+        table = table.model_copy(update={"machines": (table.machines or {}) | (read_hardware().machines or {})})
+    return table
+
+
+def _source(entry: _Priced) -> str:
+    return ", ".join(filter(None, [entry.price_date, entry.price_source]))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.lower())

@@ -1,0 +1,140 @@
+"""From a notebook's parameters, whether typed in its cell or given to papermill, to the settings in force."""
+
+import ast
+import sys
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import read_json
+from segbench_lib.interrupts import spare_imports
+from segbench_lib.params.profiles import load, profile_path
+from segbench_lib.params.schema import DataSettings, MeasuringSettings, Params, TrainingSettings
+
+_EVERY_NOTEBOOKS = ("profile", "overrides", "results", "workdir")
+_INJECTED = "# Parameters"  # how papermill's cell begins
+_DATA = tuple(DataSettings.model_fields)
+_TRAINING = tuple(TrainingSettings.model_fields)
+
+
+@dataclass(frozen=True)
+class _Reads:
+    own: tuple[str, ...]  # parameters that the notebook's cells use themselves
+    settings: tuple[str, ...]
+
+
+_NOTEBOOKS = {
+    "prepare": _Reads((), _DATA),
+    "train": _Reads(
+        ("device", "recipe", "seed", "prepared", "retime"),
+        (*_TRAINING, *MeasuringSettings.model_fields, "machine", *_DATA),
+    ),
+    "sweep": _Reads(
+        ("device",),
+        ("model", "width", "batch_size", "optimizer", "compile", "crop_height", "crop_width", "machine")
+        + ("accumulate", "model_args", "first_weights", "normalise", "loss"),
+    ),
+    "tune": _Reads(("device", "prepared"), (*_TRAINING, "workers", "compile", "target_miou", *_DATA)),
+}
+
+
+def from_notebook(variables: Mapping[str, Any], notebook: str) -> Params:
+    """The settings of the notebook `prepare`, `train`, `sweep` or `tune`, from its `globals()`. Prints them.
+
+    Each of these beats the one before: the profile, the data chosen in 01_prepare_data, `overrides`, and a
+    parameter that is named after a setting and is not None.
+    """
+    spare_imports()
+    if notebook not in _NOTEBOOKS:
+        raise InputError(f"There is no notebook '{notebook}'. {suggest(notebook, _NOTEBOOKS)}")
+    profile, overrides, results, workdir = (variables[name] for name in _EVERY_NOTEBOOKS)
+    if not isinstance(overrides, Mapping):
+        raise InputError('overrides must be a dictionary, as in {"epochs": 2}. Give it to papermill with -y, not -p.')
+    reads = _NOTEBOOKS[notebook]
+    readable = [key for key in reads.settings if not (variables.get("prepared") and key in _DATA)]
+    typed, injected = _parameter_names(variables) or ([key for key in readable if key in variables], [])
+    if by_a_command := _is_saved_by_a_command(profile, results):
+        typed = []  # what was left in the cell while exploring must not reach a benchmark
+    chosen = dict(overrides)
+    for name in dict.fromkeys(typed + injected):
+        if (value := variables.get(name)) is None or name in (*_EVERY_NOTEBOOKS, *reads.own):
+            continue
+        if name not in readable:
+            _warn(f"nothing here reads the parameter '{name}'. {_hint(name, [*readable, *reads.own])}")
+            continue
+        if chosen.get(name, value) != value:
+            _warn(f"{name} = {value!r} replaces the {chosen[name]!r} in overrides.")
+        chosen[name] = value
+
+    settings = load(profile, chosen | {"name": results}, workdir)
+    if "prepared" in reads.own and not variables.get("prepared") and "data" not in chosen:
+        handed = _handed_data(settings)
+        if (with_handed := load(profile, handed | chosen | {"name": results}, workdir)) != settings:
+            settings = with_handed
+            print(f"Using the data that 01_prepare_data chose for '{results}': {settings.data or 'generated scenes'}.")
+    if not by_a_command:  # which has printed its plan
+        _show(settings, readable, chosen)
+    return settings
+
+
+def _parameter_names(variables: Mapping[str, Any]) -> tuple[list[str], list[str]] | None:
+    """Those of the parameters cell as last run, and of papermill's cell after it. None outside IPython.
+
+    They come from the cells' text, since any other variable may share a setting's name.
+    """
+    injected: list[str] = []
+    for cell in reversed(variables.get("In", [])):
+        names = _assigned(cell)
+        if cell.startswith(_INJECTED) and not injected:
+            injected = names
+        elif set(_EVERY_NOTEBOOKS).issubset(names):
+            return names, injected
+    return None
+
+
+def _assigned(cell: str) -> list[str]:
+    """The names that a cell sets, less those that only help it to set others."""
+    try:
+        tree = ast.parse(cell)
+    except SyntaxError:
+        return []
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    helpers = used.difference(Params.model_fields, _EVERY_NOTEBOOKS)
+    stored = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    return [name for name in stored if name not in helpers]
+
+
+def _is_saved_by_a_command(profile: str, results: str) -> bool:
+    path = profile_path(profile)
+    return path.match("executed/*/params_*.yaml") and path.parent.name == results
+
+
+def _handed_data(settings: Params) -> dict[str, Any]:
+    """The data settings that `data.register` noted. Generated scenes never displace a profile's real data."""
+    pointer = settings.results_folder / "dataset.json"
+    handed = read_json(pointer)["settings"] if pointer.exists() else {}
+    return handed if handed.get("data") or not settings.data else {}
+
+
+def _hint(name: str, known: list[str]) -> str:
+    if name in ("sweep", "tune"):
+        return f'Give its keys in overrides, as "{name}.KEY".'
+    if name in Params.model_fields:
+        return "It is a setting of another notebook or of the commands, or `prepared` has settled it."
+    hint = suggest(name, known)
+    return hint if hint.startswith("Did") else "docs/parameters.md lists the settings."
+
+
+def _show(settings: Params, keys: list[str], chosen: Mapping[str, Any]) -> None:
+    values = settings.model_dump(mode="json")
+    pairs = [f"{key}={values[key]}" for key in keys if key not in chosen and values[key] is not None]
+    if chosen:
+        print("Set here:", ", ".join(f"{key}={values.get(key, value)}" for key, value in chosen.items()))
+    title = "Also in force" if chosen else "In force"
+    print(textwrap.fill(f"{title}: {', '.join(pairs)}", 110, subsequent_indent="  ", break_long_words=False))
+
+
+def _warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr)

@@ -1,0 +1,56 @@
+"""The settings that a command keeps beside its results. People share that folder, so `environments` lie elsewhere."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from segbench_lib.files import users_path, write_bytes, write_json
+from segbench_lib.params.profiles import ENVIRONMENTS_FORMAT, load
+from segbench_lib.params.schema import Params
+
+_STAGES = ("report", "screen", "tune", "sweep")
+
+
+def settings_file(folder: Path, stage: str) -> Path:
+    return folder / f"params_{stage}.yaml"
+
+
+def saved_settings(folder: Path) -> list[Path]:
+    """Those of a results folder, first the one that a report follows."""
+    return [path for stage in _STAGES if (path := settings_file(folder, stage)).exists()]
+
+
+def load_saved(profile: str | None, overrides: dict[str, Any], workdir: str | None) -> Params:
+    """The settings that a profile's results were made with, whose own file may be gone."""
+    executed = users_path(workdir or ".") / "executed"
+    if profile is None:  # a plain `segbench screen` on a card puts its records under `full`
+        is_screened = any(executed.glob("full/screen_*.json")) and not (executed / "quick").exists()
+        profile = "full" if is_screened else "quick"
+    folder = executed / profile
+    if "/" not in profile and os.path.isdir(folder):  # noqa: PTH112 (os.path accepts any text)
+        overrides = {"name": profile} | overrides
+    else:
+        folder = load(profile, overrides, workdir).results_folder
+    if (saved := saved_settings(folder)) or "name" in overrides:
+        return load(saved[0] if saved else "quick", overrides, folder.parent.parent)
+    return load(profile, overrides, workdir)
+
+
+def save_settings(params: Params, stage: str) -> None:
+    """As the profile that this stage's notebooks load."""
+    values = withhold_environments(params, stage).model_dump(mode="json")
+    text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
+    write_bytes(settings_file(params.results_folder, stage), text.encode())
+
+
+def withhold_environments(params: Params, purpose: str) -> Params:
+    """A copy that is fit to be written down. It names a file, which only this user can read, in their place."""
+    if not params.environments:
+        return params
+    folder = params.results_folder.parent / ".private"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = folder / f"{params.name}.{purpose}.json"
+    write_json(path, {"format": ENVIRONMENTS_FORMAT} | params.model_dump(include={"environments"}), mode=0o600)
+    return params.model_copy(update={"environments": {}, "environments_file": str(path)})

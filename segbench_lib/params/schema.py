@@ -1,0 +1,171 @@
+"""Every setting, with its default and its limits. docs/parameters.md explains each."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from typing_extensions import Self
+
+from segbench_lib.params import types
+from segbench_lib.params.sections import CameraSettings, Cluster, PythonEnvironment, ScreenSettings, SweepSettings
+from segbench_lib.params.tune import Tune
+from segbench_lib.params.types import Count, MachineName, ModelName, Positive, Seed, Settings, Several, Side
+
+PROFILE_FORMAT = 1
+
+
+def _switch(value: Any) -> Any:
+    words = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
+    return words.get(str(value).lower(), str(value).lower())
+
+
+Switch = Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)]
+
+
+def _as_texts(value: Any) -> Any:
+    """Mask values. A colour has commas of its own, so only a triple of numbers is left whole."""
+    if isinstance(value, list):
+        return [",".join(map(str, item)) if isinstance(item, list) else str(item) for item in value]
+    parts = [part.strip() for part in str(value).split(",")]
+    return [",".join(parts)] if len(parts) == 3 and all(map(str.isdigit, parts)) else parts
+
+
+def _grey_or_colour(bands: list[int]) -> list[int]:
+    if len(bands) not in (1, 3):
+        raise ValueError("give one band, or three for red, green and blue, counted from 1")
+    return bands
+
+
+def _low_and_high(levels: list[float]) -> list[float]:
+    if len(levels) != 2 or levels[0] >= levels[1]:
+        raise ValueError("give the level of black and then that of white, as in 0,4095")
+    return levels
+
+
+class DataSettings(Settings):
+    """What to read and how to cut it. Records know these through the data's fingerprint."""
+
+    data: str | None = None
+    generated_frames: Annotated[int, Field(ge=3, le=100_000)] = 100
+    generated_height: Side = 96
+    generated_width: Side = 128
+    images: str | None = None
+    masks: str | None = None
+    pair_by: Literal["name", "position"] = "name"
+    mask_encoding: Literal["auto", "colour", "index", "red", "two-tone", "nonzero"] = "auto"
+    merge_masks: Literal["objects", "classes"] | None = None
+    resize_masks: bool = False
+    image_bands: Annotated[Several[Count], AfterValidator(_grey_or_colour)] | None = None
+    image_range: Annotated[Several[float], AfterValidator(_low_and_high)] | None = None
+    classes: str = "auto"
+    ignore: Annotated[list[str], BeforeValidator(_as_texts)] | None = None
+    frame_height: Side | None = 96
+    crop_height: Side = 64
+    crop_width: Side = 96
+    crops_per_frame: Annotated[int, Field(ge=1, le=1000)] = 5
+    split: Literal["frame", "sequence", "crop", "auto"] = "frame"
+    keep_given_splits: bool = True
+    data_seed: Seed = 42
+    export_crops: bool = False
+
+
+class TrainingSettings(Settings):
+    """What is trained. Runs are ranked together only when these and the data agree.
+
+    Keys leave out a newer setting, here or in MeasuringSettings, at its default. So that must mean "as before".
+    """
+
+    model: ModelName = "unet"
+    width: Annotated[int, Field(ge=2, le=256)] | None = 8
+    epochs: Annotated[int, Field(ge=1, le=10_000)] = 5
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 8
+    learning_rate: Positive = 5e-3
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    warmup_epochs: Annotated[float, Field(ge=0)] = 0.0
+    schedule: Literal["plateau", "cosine", "constant"] = "plateau"
+    accumulate: Annotated[int, Field(ge=1, le=65_536)] = 1
+    model_args: types.ModelArguments = None
+    first_weights: types.WeightsSource | None = None
+    normalise: types.Normalisation = None
+    loss: types.LossName = "cross_entropy"
+    class_weights: types.ClassWeights = None
+    aux_weight: Annotated[float, Field(ge=0, le=100)] = 0.4
+    augment: types.Augmentations | None = None
+
+
+class MeasuringSettings(Settings):
+    """How a run is executed and measured. A change reruns it."""
+
+    workers: Annotated[int, Field(ge=0, le=256)] = 8
+    compile: Switch = "auto"
+    autotune: Switch = "auto"
+    probe_steps: Annotated[int, Field(ge=3, le=10_000)] = 10
+    latency_seconds: Positive = 0.5
+    trace: bool = False
+
+
+class Params(DataSettings, TrainingSettings, MeasuringSettings):
+    """A profile's settings. Build one with `load`."""
+
+    format: Annotated[int, Field(ge=1, le=PROFILE_FORMAT)] = PROFILE_FORMAT
+    name: Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^/\\.\x00-\x1f][^/\\\x00-\x1f]*$")] = "quick"
+    workdir: Path = Path()
+    seeds: Several[Seed] = [1, 2, 3]
+    recipes: Several[Literal["reference", "tuned"]] = ["reference", "tuned"]
+    compare_models: Several[ModelName] | None = None
+    devices: Several[str] | None = None
+    skip_cpu: bool = False
+    cards: Several[Annotated[int, Field(ge=1, le=4096)]] = [1]
+    target_miou: Annotated[float, Field(gt=0, le=1)] | None = None
+    speed_margin: Annotated[float, Field(ge=0, le=1)] = 0.03
+    quality_margin: Annotated[float, Field(gt=0, le=1)] = 0.03
+    machine: MachineName | None = None
+    retimes: Annotated[int, Field(ge=0, le=20)] = 2
+    quiet_wait_s: Annotated[float, Field(ge=0, le=86_400)] = 120.0
+    hardware_table: str | None = None
+    screen: ScreenSettings = ScreenSettings()
+    cameras: CameraSettings = CameraSettings()
+    sweep: SweepSettings = SweepSettings()
+    tune: Tune = Tune()
+    environments: dict[str, PythonEnvironment] = {}
+    environments_file: str | None = None  # stays set only where that file cannot be read
+    cluster: Cluster | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.crop_height % 16 or self.crop_width % 16:
+            raise ValueError(
+                f"the crop is {self.crop_height} by {self.crop_width}, but the networks halve it four times. "
+                "Make crop_height and crop_width multiples of 16"
+            )
+        if uneven := [cards for cards in self.cards if self.batch_size % cards]:
+            raise ValueError(f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it")
+        if self.accumulate > (share := self.batch_size // max(self.cards)):
+            raise ValueError(f"accumulate is {self.accumulate}, but a card's share of the batch is only {share}")
+        if self.model_args and ":" not in self.model:
+            raise ValueError(f"model_args are for a builder of your own, and {self.model} takes only `width`")
+        if self.class_weights and "cross_entropy" not in self.loss.split("+"):
+            raise ValueError(f"class_weights weigh cross-entropy, which is no part of loss={self.loss}")
+        return self
+
+    @property
+    def results_folder(self) -> Path:
+        return self.workdir / "executed" / self.name
+
+    @property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys([self.model, *(self.compare_models or ())]))
+
+    def pick(self, *groups: type[Settings]) -> dict[str, Any]:
+        """The settings of some groups, as plain JSON values."""
+        return self.model_dump(mode="json", include={key for group in groups for key in group.model_fields})
+
+    def switch_to(self, model: str) -> dict[str, Any]:
+        """The values that put another model in the place of `model`, whose arguments and weights stay behind."""
+        return {"model": model} | ({} if model == self.model else {"model_args": None, "first_weights": None})
+
+    def changed(self, **values: Any) -> "Params":
+        """A checked copy with other values."""
+        return Params.model_validate(self.model_dump() | self.switch_to(values.get("model", self.model)) | values)

@@ -1,0 +1,170 @@
+"""From screenings of one device and recipe to the time and memory of longer work. docs/screening.md has the sums."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import NonNegativeFloat
+
+from segbench_lib.params import Params, grid_points, swept_batch_sizes, swept_crops, trial_epochs
+from segbench_lib.records import (
+    LEAST_QUERIES,
+    MOST_QUERIES,
+    RESIDENT_SHARE,
+    WARM_UP_QUERIES,
+    Launch,
+    Planning,
+    Stored,
+    read_if_sound,
+)
+
+_CANDIDATES = 4
+_SWEEP_CHANGES = 7  # of precision, layout and so on
+OVERHEADS_FORMAT = 1
+OVERHEADS = Path("screening", "overheads.json")
+
+
+class Overheads(Stored):
+    """What a command costs on this machine around its launches."""
+
+    format: int = OVERHEADS_FORMAT
+    start_s: NonNegativeFloat = 0.0  # until the first kernel is started
+    kernel_s: NonNegativeFloat = 0.0  # a kernel's start, imports and end
+    render_s: NonNegativeFloat = 0.0
+
+
+def read_overheads(folder: Path) -> Overheads:
+    return read_if_sound(folder / OVERHEADS, Overheads) or Overheads()
+
+
+def screenings(folder: Path) -> dict[Path, Launch]:
+    """Those of a results folder, its own and the imported."""
+    paths = sorted([*folder.glob("screen_*.json"), *folder.glob("imported/launch_*.json")])
+    launches = {path: read_if_sound(path, Launch) for path in paths}
+    return {path: launch for path, launch in launches.items() if launch and launch.purpose == "screening"}
+
+
+def crops_at_once(launch: Launch) -> int:
+    return math.ceil(launch.timing.batch_size / int(launch.params.get("accumulate") or 1))
+
+
+class Size(NamedTuple):
+    """Of the data, in crops."""
+
+    train: int
+    val: int
+    test: int
+    stored_bytes: int = 0  # 0 where the frames have not been decoded yet
+
+
+@dataclass
+class Estimate:
+    launches: Sequence[Launch]  # of one batch size and `accumulate`, each with its `planning`
+
+    def run_s(self, params: Params, size: Size, cards: int, epochs_left: int) -> float:
+        """Several cards are taken to scale perfectly."""
+        epoch_s = self._epoch_s(size) / cards + self._planned(lambda found: found.checkpoint_s)
+        test_s = 2 * self._scoring_s(size.test) / cards  # the gallery is a second pass
+        steps_s = (2 * params.probe_steps + 1) * params.batch_size / self._samples_per_s / cards
+        queries_s = self._median(lambda launch: _queries_s(launch, params.latency_seconds))
+        return self._start_s + epochs_left * epoch_s + test_s + steps_s + queries_s
+
+    def autotune_s(self, params: Params) -> float:
+        """Paid once for all seeds. Where the screening did not search, each candidate costs its slowest start."""
+        first = self.launches[0]
+        if first.run.recipe != "tuned" or params.autotune == "off":
+            return 0.0
+        if first.candidates:
+            return max(launch.timing.parts_s.get("autotune", 0.0) for launch in self.launches)
+        return _CANDIDATES * max(launch.planning.fixed_s for launch in self.launches if launch.planning)
+
+    def sweep_s(self, params: Params, is_tuned: bool) -> float:
+        """This recipe's points, each as a multiple of a step's work. Compiling for new shapes is not counted."""
+        sweep, kind = params.sweep, self.launches[0].environment.kind
+        multiples = {
+            "batch": [size / params.batch_size for size in swept_batch_sizes(params, kind)],
+            "resolution": [math.prod(crop) / params.crop_height / params.crop_width for crop in swept_crops(params)],
+            "models": [1.0] * len({params.model, *sweep.models}),
+            "steps": [] if is_tuned else [1.0] * _SWEEP_CHANGES,
+            # A feed is timed for about three times as many steps as a bare point.
+            "input": [3.0] * (2 * len(sweep.workers) + 2) if is_tuned else [],
+        }
+        step_s, query_s = params.batch_size / self._samples_per_s, self._scoring_s(params.batch_size)
+        visits_s = [
+            2 * work * unit_s + max(3 * work * unit_s, min(least_s, 200 * work * unit_s))
+            for part in sweep.parts
+            for work in multiples[part]
+            for unit_s, least_s in ((step_s, sweep.point_seconds), (query_s, sweep.point_seconds / 2))
+        ]
+        return sweep.repeats * sum(visits_s) + self._median(lambda launch: launch.timing.parts_s.get("setup", 0.0))
+
+    def tuning_s(self, params: Params, size: Size) -> float:
+        """If every trial ran to its last epoch. Most stop well before."""
+        tune = params.tune
+        epoch_s = self._epoch_s(size, validations=tune.evaluations_per_epoch)
+        trial_s = trial_epochs(params) * epoch_s
+        grid = grid_points(params)
+        trials = {"grid": min(grid, tune.grid_trials or grid), "random": tune.trials, "bayesian": tune.trials}
+        budget_s = 3600 * (tune.device_hours or math.inf) + trial_s
+        searches_s = sum(min(budget_s, trials[name] * trial_s) for name in tune.strategies)
+        baseline_s = 0 if params.target_miou else tune.confirm_seeds * params.epochs * epoch_s
+        judging_s = (len(tune.strategies) + 1) * tune.judge_seeds * trial_s
+        return self._start_s + baseline_s + searches_s + judging_s
+
+    def memory_bytes(self, crops: int, size: Size | None) -> float | None:
+        """With `crops` on the device at once. Memory is taken to grow in step with them."""
+        first, memory = self.launches[0], self.launches[0].memory
+        if memory.peak_allocated_bytes is None:
+            return None
+        working_bytes = (memory.peak_allocated_bytes - memory.resident_data_bytes) * crops / crops_at_once(first)
+        stored_bytes = size.stored_bytes if size and memory.resident_data_bytes else 0
+        return working_bytes + (stored_bytes if stored_bytes <= RESIDENT_SHARE * (memory.capacity_bytes or 0) else 0)
+
+    def fits(self, crops: int, size: Size | None) -> bool:
+        first = self.launches[0]
+        if crops <= crops_at_once(first):
+            return True
+        has_overflowed = any(launch.planning and launch.planning.least_accumulate for launch in self.launches)
+        return not has_overflowed and (self.memory_bytes(crops, size) or 0) <= (first.memory.capacity_bytes or math.inf)
+
+    @property
+    def card_watts(self) -> float | None:
+        launch = self.launches[0]
+        if launch.environment.kind == "cpu":  # it has no meter, so a price counts the host's watts alone
+            return 0.0
+        joules = launch.energy and launch.energy.train_j
+        return joules / sum(epoch.train_s for epoch in launch.history) if joules else None
+
+    @property
+    def _start_s(self) -> float:
+        """A run compiles from nothing, which only a screening's first launch does."""
+        starts_s = [launch.planning.fixed_s for launch in self.launches if launch.planning]
+        return max(starts_s) if self.launches[0].recipe.compiler else statistics.median(starts_s)
+
+    @property
+    def _samples_per_s(self) -> float:
+        return self._median(lambda launch: launch.timing.train_samples_per_s)
+
+    def _epoch_s(self, size: Size, validations: int = 1) -> float:
+        return size.train / self._samples_per_s + validations * self._scoring_s(size.val)
+
+    def _scoring_s(self, samples: int) -> float:
+        return samples / self._planned(lambda found: found.scoring_samples_per_s)
+
+    def _median(self, figure: Callable[[Launch], float]) -> float:
+        return statistics.median(map(figure, self.launches))
+
+    def _planned(self, figure: Callable[[Planning], float]) -> float:
+        return statistics.median(figure(launch.planning) for launch in self.launches if launch.planning)
+
+
+def _queries_s(launch: Launch, latency_seconds: float) -> float:
+    total_s = 0.0
+    for probe in launch.inference:
+        query_s = probe.batch_size / probe.samples_per_s
+        total_s += min(WARM_UP_QUERIES * query_s, latency_seconds / 5)
+        total_s += min(MOST_QUERIES * query_s, max(LEAST_QUERIES[50] * query_s, latency_seconds))
+    return total_s

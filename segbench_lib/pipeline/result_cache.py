@@ -1,0 +1,186 @@
+"""Where each finished run or sweep belongs: in the results folder, in `baseline/` or in `superseded/`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from segbench_lib.errors import some
+from segbench_lib.files import digest
+from segbench_lib.pipeline.changes import Facts, differences, facts_of, finished_at, is_complete
+from segbench_lib.records import (
+    Result,
+    SweepRecord,
+    candidates_file,
+    checkpoints_id_of,
+    device_slug,
+    new_superseded,
+    read_if_sound,
+    set_aside,
+)
+
+_REDONE = "-redone"
+_NAMING_FACTS = ("the hardware", "torch")
+
+
+@dataclass
+class CachedResult:
+    """A record and the files that go with it."""
+
+    path: Path
+    record: Result | SweepRecord
+    name: str = ""  # what the profile calls it now
+    change: str | None = None  # that made it stale
+    other_machine: str | None = None  # a machine's name that no command in this folder has given
+
+    @property
+    def device(self) -> str:
+        return self.record.run.device if isinstance(self.record, Result) else self.record.device
+
+    @property
+    def facts(self) -> Facts:
+        return facts_of(self.record.environment)
+
+    def path_in(self, folder: Path) -> Path:
+        return folder / (f"results_{self.name}.json" if isinstance(self.record, Result) else f"{self.name}.json")
+
+
+class ResultCache:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self._moves: dict[tuple[str, str], list[str]] = defaultdict(list)
+
+    def read(self, pattern: str, kind: type[Result] | type[SweepRecord]) -> list[CachedResult]:
+        """The records in all three places. A damaged one in the folder itself is set aside."""
+        items = []
+        for place in ("", "baseline/*/", "superseded/*/"):
+            for path in sorted(self.folder.glob(place + pattern)):
+                if record := read_if_sound(path, kind):
+                    items.append(CachedResult(path, record, name_in(path)))
+                elif not place:
+                    self.set_aside(path, "the record is damaged")
+        return items
+
+    def arrange(self, items: list[CachedResult], here: dict[str, Facts]) -> None:
+        """`here` holds what is known of each device now."""
+        for item in items:
+            if item.change and not self._lies_in(item, "superseded"):
+                self.set_aside(item.path, item.change)
+            elif item.path.parent == self.folder and (changes := self._differences(item, here.get(item.device, {}))):
+                self._set_aside_unfinished(item, here[item.device])
+                self._keep_as_baseline(item, changes)
+        items[:] = [item for item in items if not item.change]
+        standing = {name_in(item.path): item for item in items if item.path.parent == self.folder}
+        for name, item in list(standing.items()):
+            if not item.path_in(self.folder).exists():
+                self._move(item, self.folder)
+                standing[item.name] = standing.pop(name)
+        self._bring_back(items, standing, here)
+
+    def set_aside(self, record: Path, reason: str) -> None:
+        _move(record, new_superseded(self.folder) / record.name)
+        self._moves["to superseded/", reason].append(name_in(record))
+
+    def redo(self, record: Path, *unfinished: Path) -> None:
+        """Set work aside for good. Its weights go with it, since the new run writes where they lie."""
+        target = new_superseded(self.folder, _REDONE)
+        if record.exists():
+            _move(record, target / record.name, with_weights=True)
+            self._moves["to superseded/", "--redo was given"].append(name_in(record))
+        for path in unfinished:
+            _rename(path, target / path.relative_to(self.folder))
+
+    def tell(self) -> None:
+        for (where, reason), names in self._moves.items():
+            print(f"Moved {some(dict.fromkeys(names), most=3)} {where}: {reason}.", flush=True)
+        self._moves.clear()
+
+    def is_reported(self, item: CachedResult) -> bool:
+        return not self._lies_in(item, "superseded")
+
+    def _bring_back(self, items: list[CachedResult], standing: dict[str, CachedResult], here: dict[str, Facts]) -> None:
+        redone = set()
+        for item in sorted(items, key=lambda item: (finished_at(item.record), item.path), reverse=True):
+            if item.path.parent == self.folder:
+                continue
+            facts = here.get(item.device, {})
+            is_known, is_baseline = is_complete(facts), self._lies_in(item, "baseline")
+            if not is_known and item.name in standing:  # on a cluster, the newest run says what the nodes have
+                facts = standing[item.name].facts
+            if changes := self._differences(item, facts):
+                if not is_baseline and not item.path_in(self._baseline_of(item)).exists():
+                    self._keep_as_baseline(item, changes)
+            elif item.path.parent.name.endswith(_REDONE):
+                redone.add(item.name)
+            elif item.name not in standing and item.name not in redone and (is_known or not is_baseline):
+                self._move(item, self.folder)
+                standing[item.name] = item
+                self._moves["back", "settings, data, code and machine are again the same"].append(item.name)
+
+    def _differences(self, item: CachedResult, facts: Facts) -> list[str]:
+        named = [f"made on the machine '{item.other_machine}'"] if item.other_machine and facts else []
+        return named + differences(item.facts, facts)
+
+    def _keep_as_baseline(self, item: CachedResult, changes: list[str]) -> None:
+        target = self._baseline_of(item)
+        if item.path_in(target).exists():
+            self.set_aside(item.path_in(target), "a later run on the same machine takes its place as a baseline")
+        self._move(item, target)
+        self._moves[f"to baseline/{target.name}/, which the report still shows", some(changes)].append(item.name)
+
+    def _set_aside_unfinished(self, item: CachedResult, facts: Facts) -> None:
+        """Checkpoints and autotuning are named by card and torch alone, so a new driver would inherit them."""
+        if isinstance(item.record, Result) and all(facts.get(name) == item.facts.get(name) for name in _NAMING_FACTS):
+            device, ending = device_slug(item.device), checkpoints_id_of(item.record)
+            begun = {path.parent for path in self.folder.glob(f"checkpoints/*{device}_*-{ending}/epoch_*.pt")}
+            set_aside(self.folder / candidates_file(item.device, ending), *begun)
+
+    def _baseline_of(self, item: CachedResult) -> Path:
+        return self.folder / "baseline" / digest(item.facts, item.other_machine)[:8]
+
+    def _lies_in(self, item: CachedResult, place: str) -> bool:
+        return item.path.parent.parent == self.folder / place
+
+    def _move(self, item: CachedResult, folder: Path) -> None:
+        _move(item.path, item.path_in(folder), with_weights=True)
+        item.path = item.path_in(folder)
+
+
+def name_in(record: Path) -> str:
+    return record.stem.removeprefix("results_")
+
+
+def retimings(record: Path) -> list[Path]:
+    """The launches that timed a run again, in their order."""
+    prefix = f"retimed_{name_in(record)}_"
+    paths = [path for path in record.parent.glob("retimed_*.json") if path.stem.removeprefix(prefix).isdecimal()]
+    return sorted(paths, key=lambda path: int(path.stem.removeprefix(prefix)))
+
+
+def _move(record: Path, target: Path, with_weights: bool = False) -> None:
+    """The record goes last, so a move that is cut short is finished by the next command."""
+    old, new = name_in(record), name_in(target)
+    names = [f"02_train_{old}.ipynb", f"03_{old}.ipynb", f"{old}.log", f"trace_{old}.json"]
+    files = [record.with_name(name) for name in names] + retimings(record)
+    for path in record.parent.glob("02_train_*.ipynb"):
+        if path.name.startswith((f"02_train_{old}_retimed", f"02_train_{old}_rank")):
+            files.append(path)
+    if with_weights and record.name.startswith("results_") and (result := read_if_sound(record, Result)):
+        files.append(record.parent / "checkpoints" / f"{old}-{checkpoints_id_of(result)}")
+    for path in files:
+        _rename(path, target.parent / path.relative_to(record.parent).with_name(path.name.replace(old, new, 1)))
+    _rename(record, target)
+    _remove_if_empty(record.parent / "checkpoints", record.parent)
+
+
+def _rename(path: Path, target: Path) -> None:
+    if path.exists():
+        if target.exists():
+            set_aside(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+
+
+def _remove_if_empty(*folders: Path) -> None:
+    for folder in folders:
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()

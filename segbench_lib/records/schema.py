@@ -1,0 +1,392 @@
+"""`results_<run>.json`: everything that one training run measured. What was not measured is None."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from typing_extensions import Self
+
+from segbench_lib.params import MeasuringSettings, TrainingSettings
+from segbench_lib.records.method import MISSED_SHARE, STOCK
+
+RESULT_FORMAT = 2
+FAILURE_FORMAT = 1
+LAUNCH_FORMAT = 1
+# The bounds are far from anything that can be measured, and keep every product and ratio of figures finite.
+Positive = Annotated[float, Field(ge=1e-12, le=1e24)]
+Amount = Annotated[float, Field(ge=0, le=1e24)]
+Error = Annotated[float, Field(ge=0)]  # a broken device may give any
+Share = Annotated[float, Field(ge=0, le=1)]
+Whole = Annotated[int, Field(gt=-(2**53), lt=2**53)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+OneOrMore = Annotated[int, Field(ge=1, lt=2**53)]
+Level = Annotated[int, Field(ge=0, le=255)]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+
+class Recipe(Stored):
+    """How a device executes the network. The defaults are the study's, less anything vendor-specific."""
+
+    model_config = ConfigDict(frozen=True)
+
+    label: str = "reference"
+    precision: Precision = "fp32"  # "tf32" is fp32 storage with TF32 convolutions, as on the study's A100
+    channels_last: bool = False
+    deterministic: bool = True
+    kernel_search: bool = False
+    fused_optimizer: bool = False
+    compiler: str | None = None
+    graphs: bool = False
+    training_graphs: bool = False  # `graphs` are for inference alone
+    bucket_views: bool = False  # over several cards, gradients lie in the buffers that are exchanged
+    step_marks: bool = False
+    skip_bias: bool = False
+    pad_channels: bool = False
+    as_products: bool = False  # the head and the transposed convolutions
+    fold_norm: bool = False
+    fuse_relu: bool = False
+    static_shapes: bool = False
+    feed: Literal["loader", "resident"] = "loader"
+    workers: Count = 0
+    pin_memory: bool = False
+
+    @property
+    def is_stock(self) -> bool:
+        return self.label.startswith(STOCK)
+
+    def but(self, **changes: Any) -> "Recipe":
+        return self.model_copy(update=changes)
+
+
+class Parity(Stored):
+    """Relative L2 error against float64 on the CPU. An error of None was not a finite number."""
+
+    output_error: Error | None
+    gradient_error: Error | None
+    inference_error: Error | None
+    output_tolerance: Positive
+    gradient_tolerance: Positive
+
+    @property
+    def errors(self) -> tuple[float | None, ...]:
+        return self.output_error, self.gradient_error, self.inference_error
+
+    @property
+    def passed(self) -> bool:
+        limits = (self.output_tolerance, self.gradient_tolerance, self.output_tolerance)
+        return all(error is not None and error <= limit for error, limit in zip(self.errors, limits, strict=True))
+
+
+class Candidate(Stored):
+    """One of the settings that `tuned` timed on the device."""
+
+    recipe: Recipe
+    step_ms: Positive | None = None
+    inference_ms: Positive | None = None
+    problem: str | None = None
+    signs: list[str] | None = None  # of other work, if no turn was free of them. None where nobody looked
+
+
+def fastest_stock(timed: list[Candidate]) -> Candidate | None:
+    """What the others are held against. A CPU may have timed stock both plain and compiled."""
+    stocks = (one for one in timed if one.recipe.is_stock and one.step_ms and one.inference_ms)
+    return min(stocks, key=lambda one: (one.step_ms or 0) * (one.inference_ms or 0), default=None)
+
+
+class Identity(Stored):
+    name: str
+    device: str
+    recipe: str
+    seed: Whole
+    cards: OneOrMore = 1
+    key: str  # of the settings, data and code: equal keys mean an equal experiment
+    finished_at: str
+
+
+class Environment(Stored):
+    machine: str | None = None  # only ever a name that the user gave
+    hardware: str
+    kind: Literal["cpu", "accelerator"]
+    driver: str | None = None
+    host_cpu: str
+    host_cores: Whole
+    threads: Whole
+    system: str
+    versions: dict[str, str]
+    switches: dict[str, bool | str] = {}  # read back from the library, not copied from the recipe
+    commit: str | None = None
+    code: str
+
+
+class ClassInfo(Stored):
+    name: str
+    value: Whole | str  # an id, or a colour as "R,G,B"
+    colour: tuple[Level, Level, Level]
+    pixels: Count
+
+
+class Leakage(Stored):
+    test_pixels_in_train: Share | None  # None where crops came ready-made, with their positions unknown
+    test_crops_sharing_frame: Share
+    test_frames_near_train: Share
+
+
+class DataInfo(Stored):
+    name: str
+    origin: Literal["generated", "files", "kaggle"]
+    fingerprint: str  # of the frames, crops and split
+    store_fingerprint: str  # of the frames and labels alone
+    frames: Count
+    classes: Annotated[list[ClassInfo], Field(min_length=1)]
+    ignored_pixels: Count
+    unknown_pixels: Count
+    crop_height: Count
+    crop_width: Count
+    split: str
+    samples: dict[Literal["train", "val", "test"], OneOrMore] = Field(min_length=3)
+    leakage: Leakage
+    notes: list[str] = []
+
+
+class ModelInfo(Stored):
+    name: str
+    parameters: Count
+    size_bytes: Count
+    forward_flops: Amount | None  # of one sample
+    train_flops: Amount | None
+
+
+class Means(Stored):
+    mean_iou: Share
+    precision: Share
+    recall: Share
+    f1: Share
+
+
+class Scores(Means):
+    loss: float
+    pixel_accuracy: Share
+
+
+class TestScores(Scores):
+    all_classes: Means  # the study's convention: a class absent from truth and prediction scores 0
+    per_class_iou: list[Share | None]
+    confusion: list[list[Count]]
+    ignored_pixels: Count
+    best_epoch: Whole
+
+
+class Load(Stored):
+    """Direct evidence of other work on the machine, over one timed stretch."""
+
+    signs: list[str] = []  # those readings that were past their limits
+    run_queue_share: Amount | None = None  # of the stretch, that the worst-served thread waited for a core
+    other_cores: Amount | None = None  # cores kept busy by processes that are not the run's
+    steal_share: Amount | None = None  # of the processor time wanted, that the hypervisor gave to others
+    pressure_share: Amount | None = None  # of the stretch, in which some task of the host waited for a core
+    throttled_share: Amount | None = None  # seconds held back by a cgroup's quota, for each second
+    card_processes: Count | None = None  # other than the run's own
+    card_clock_mhz: Amount | None = None  # at the end of the stretch
+    cpu_clock_mhz: Amount | None = None
+
+    @property
+    def disturbed(self) -> bool:
+        return bool(self.signs)
+
+
+class TimedEpoch(Stored):
+    epoch: Whole
+    samples: OneOrMore
+    train_s: Positive
+    data_wait_s: Amount
+    load: Load | None = None
+
+
+class Epoch(TimedEpoch):
+    train: Scores
+    val: Scores
+    learning_rate: float
+    val_s: Amount
+    elapsed_s: Positive  # training, validation and checkpoints since the first step
+
+
+class Spread(Stored):
+    mean: Positive
+    median: Positive
+    min: Positive
+    max: Positive
+    count: Whole
+
+
+class Timing(Stored):
+    total_s: Positive
+    parts_s: dict[str, Amount]
+    batch_size: OneOrMore
+    train_samples_per_s: Positive
+    test_samples_per_s: Positive | None
+    step_ms: Spread | None
+    window_step_ms: Positive | None  # many steps under one clock, ended by reading a result back
+    load: Load | None = None  # during those steps
+    matrix_tflops: Positive | None
+    resumed_at_epochs: list[Whole]
+
+
+class PhaseMemory(Stored):
+    peak_allocated_bytes: Count | None
+    average_allocated_bytes: Count | None
+    peak_reserved_bytes: Count | None
+
+
+class Memory(PhaseMemory):
+    """The top-level figures are those of training."""
+
+    kind: Literal["allocator", "pool", "process"]
+    capacity_bytes: Count | None
+    headroom_bytes: Whole | None
+    resident_data_bytes: Count
+    phases: dict[str, PhaseMemory]
+
+
+class Latency(Stored):
+    batch_size: OneOrMore
+    with_transfer: bool
+    samples_per_s: Positive
+    p50_ms: Positive | None
+    p90_ms: Positive | None
+    p99_ms: Positive | None
+    latencies_ms: Annotated[list[Positive], Field(min_length=1)]
+    load: Load | None = None
+
+
+class PowerReading(Stored):
+    at_s: Amount
+    power_w: Amount | None
+    clock_mhz: Amount | None
+    throttled: bool | None
+
+
+class Energy(Stored):
+    scope: Literal["card only"] = "card only"
+    source: str
+    train_j: Amount | None
+    readings: list[PowerReading]
+
+
+class Prediction(Stored):
+    label: str
+    pixel_accuracy: Share
+    panels_png: str  # base64: the crop, its labels and the prediction, side by side
+
+
+class Kernel(Stored):
+    name: str
+    share: Share
+    ms_per_step: Amount
+
+
+class Measured(Stored):
+    """What any fresh process measures, whether or not it trains to the end."""
+
+    format: int
+    run: Identity
+    params: dict[str, bool | int | float | str | None]
+    recipe: Recipe
+    candidates: list[Candidate] = []
+    environment: Environment
+    data: DataInfo
+    model: ModelInfo
+    timing: Timing
+    memory: Memory
+    inference: list[Latency] = []
+    parity: Parity | None = None
+    energy: Energy | None = None
+    notes: list[str] = []
+
+    @field_validator("params")
+    @classmethod
+    def _have_their_types(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Texts are taken as they come, since a later release may know more choices."""
+        for group in (TrainingSettings, MeasuringSettings):
+            defaults = {name: field.default for name, field in group.model_fields.items() if name in values}
+            texts = [name for name, default in defaults.items() if isinstance(default, str)]
+            if wrong := [name for name in texts if not isinstance(values[name], str)]:
+                raise ValueError(f"{wrong[0]} must be a text")
+            numbers = {name: values[name] for name, default in defaults.items() if isinstance(default, int | float)}
+            group.model_validate(numbers, strict=True)
+        return values
+
+
+class CameraTrial(Stored):
+    cameras: OneOrMore
+    frames: OneOrMore  # that fell due
+    missed: Count  # answered after their deadline, or never
+    service_ms: Positive  # the mean of a frame, without its wait
+    busy_share: Positive  # of the time, that these frames need. From 1 on, the queue grows without end
+    latencies_ms: Annotated[list[Positive], Field(min_length=1)]  # from the due time of each that was answered
+
+    @property
+    def is_sustained(self) -> bool:
+        return self.busy_share < 1 and self.missed <= MISSED_SHARE * self.frames
+
+
+class CameraProbe(Stored):
+    height: Count
+    width: Count
+    fps: Positive
+    deadline_ms: Positive
+    trials: Annotated[list[CameraTrial], Field(min_length=1)]  # first the profile's count, then the search's
+    load: Load | None = None
+
+    @property
+    def most_cameras(self) -> int:
+        return max((trial.cameras for trial in self.trials if trial.is_sustained), default=0)
+
+
+class Planning(Stored):
+    """What a forecast needs beside a launch's rates."""
+
+    fixed_s: Amount  # building, parity, warm-up and compiling: what a run pays however short it is
+    scoring_samples_per_s: Positive
+    checkpoint_s: Amount
+    least_accumulate: Whole | None = None  # where a smaller one ran out of memory
+
+
+class Launch(Measured):
+    """Speed without quality. `screen_*.json` is a screening's; `retimed_<run>_<n>.json` times a disturbed run again."""
+
+    format: int = LAUNCH_FORMAT
+    purpose: Literal["retiming", "screening"]
+    history: Annotated[list[TimedEpoch], Field(min_length=1)]
+    cameras: CameraProbe | None = None
+    planning: Planning | None = None
+
+
+class Result(Measured):
+    format: int = RESULT_FORMAT
+    history: Annotated[list[Epoch], Field(min_length=1)]
+    test: TestScores
+    predictions: list[Prediction] = []
+    kernels: list[Kernel] = []
+    weights: str | None = None  # the best checkpoint, from the folder that this record was written to
+
+    @model_validator(mode="after")
+    def _scores_cover_the_classes(self) -> Self:
+        sizes = {len(self.test.confusion), len(self.test.per_class_iou), *map(len, self.test.confusion)}
+        if sizes != {len(self.data.classes)}:
+            raise ValueError("the test scores do not match the list of classes")
+        return self
+
+
+class Failure(Stored):
+    """`failed_<run>.json`: a run that did not finish."""
+
+    format: int = FAILURE_FORMAT
+    name: str
+    key: str
+    reason: str
+    notebook: str
+    machine: str | None = None
+    failed_at: str | None = None

@@ -1,0 +1,50 @@
+"""`sweep_<device>.json`: step timings at many settings of one device."""
+
+from typing import Literal
+
+from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Parity, Positive, Recipe, Stored
+
+SWEEP_FORMAT = 2
+NEEDS_NEW_PROCESS = "The sweep goes on from the next point in a new kernel."
+Part = Literal["batch", "resolution", "steps", "input", "models"]
+
+
+class Point(Stored):
+    """One setting. Each list has one figure a repeat."""
+
+    part: Part
+    series: str
+    label: str
+    model: str
+    width: OneOrMore | None
+    batch_size: OneOrMore
+    height: OneOrMore
+    crop_width: OneOrMore
+    recipe: Recipe
+    source: Literal["png", "store", "resident"] | None = None
+    status: Literal["ok", "out of memory", "unsupported", "skipped", "failed"] = "ok"
+    detail: str | None = None
+    against: str | None = None  # the label of the point that this one changes
+    visits: Count = 0
+    step_ms: list[Positive] = []
+    inference_ms: list[Positive] = []
+    feed_ms: list[Positive] = []  # a batch from the input pipeline alone
+    fed_step_ms: list[Positive] = []  # a step on batches from that pipeline
+    peak_bytes: Count | None = None
+    parameters: Count | None = None
+    train_flops: Amount | None = None  # of one sample
+    parity: Parity | None = None
+    signs: list[str] = []  # of other work, during any repeat
+
+
+class SweepRecord(Stored):
+    format: int = SWEEP_FORMAT
+    device: str
+    key: str
+    finished_at: str | None = None
+    environment: Environment
+    memory_kind: str
+    classes: Count
+    latency_limit_ms: Positive
+    points: list[Point] = []
+    attempting: dict[str, int] = {}  # in a draft: points that were under way when the process died

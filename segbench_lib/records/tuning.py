@@ -1,0 +1,179 @@
+"""`tuning.json`: every trial of every search strategy, and what each search concluded."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from pydantic import model_validator
+from typing_extensions import Self
+
+from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Share, Stored, Whole
+
+TUNING_FORMAT = 2
+STRATEGIES = ("grid", "random", "bayesian")
+LEAST_GAIN = 0.01  # the published rule: a smaller cut in the cost is none
+Setting = int | float | str
+Purpose = Literal["search", "confirm", "baseline", "judge"]
+
+
+class Evaluation(NamedTuple):
+    """One validation of a trial under way."""
+
+    epochs: float
+    seconds: float  # of training and validation
+    miou: float
+    device_s: float  # everything so far, set-up and compilation included
+
+
+class TrialFailed(Exception):
+    def __init__(self, detail: str, device_s: float):
+        super().__init__(detail)
+        self.detail = detail
+        self.device_s = device_s
+
+
+def derived_target(best_mious: Iterable[float]) -> float:
+    """Half of all runs would miss the median, and one poor seed would make the lowest too easy."""
+    ordered = sorted(best_mious)
+    return 0.99 * ordered[(len(ordered) - 1) // 4]
+
+
+TARGET_RULE = "99% of the lower quartile of the best validation mIoU"
+
+
+class Trial(Stored):
+    """One training. `cost` is epochs or seconds to the target.
+
+    That of a miss carries a penalty, and that of a hopeless trial is a forecast. One that failed, or that the budget
+    cut off, has none.
+    """
+
+    settings: dict[str, Setting]
+    seed: Whole
+    purpose: Purpose
+    state: Literal["reached", "missed", "pruned", "failed"]
+    cost: Amount | None
+    epochs: Amount  # trained, whatever the outcome
+    best_miou: Share | None
+    device_s: Amount
+    device: str = ""
+    round: Count = 0
+    detail: str | None = None
+    curve: list[tuple[Amount, Share]] = []  # the cost so far and the mIoU, at each validation
+    lost_s: Amount = 0.0  # the part of device_s that went on interrupted or disturbed attempts
+    signs: list[str] | None = None  # of other work on the machine; None where none were looked for
+    started_at: str | None = None
+    environment: str | None = None  # a key of the record's `environments`
+
+    def measured(self, objective: str) -> float:
+        """The cost with no penalty. For a trial that fell short it is what was spent, and so a lower bound."""
+        if self.state == "reached" and self.cost:
+            return self.cost
+        if self.curve:
+            return self.curve[-1][0]
+        return self.epochs if objective == "epochs" else self.device_s  # format 1 kept no curves
+
+
+class TrialFile(Stored):
+    """One slot of a study. It holds no trial where the budget was spent before its turn."""
+
+    format: int = TUNING_FORMAT
+    trial: Trial | None
+
+
+class Range(Stored):
+    low: float | None = None
+    high: float | None = None
+    log: bool = False
+    choices: list[Setting] | None = None
+
+
+class Round(Stored):
+    space: dict[str, Range]
+    trials: Count
+    challenger: dict[str, Setting] | None
+    gain: float | None  # against the incumbent, by the model unless the rule is "plain"
+    detectable_gain: float | None
+    accepted: bool
+    outcome: str
+    likely_gain: float | None = None  # what the model still expects of the best untried settings
+
+
+class Strategy(Stored):
+    trials: list[Trial]
+    device_hours: Amount
+    best: dict[str, Setting] | None
+    rounds: list[Round] = []
+    judged: list[Trial] = []  # the winner on fresh seeds, charged to no strategy
+
+
+class Importance(Stored):
+    setting: str
+    share: Share
+    low: Share
+    high: Share
+
+
+class Interaction(Stored):
+    settings: tuple[str, str]
+    share: Share
+
+
+class StudyHead(Stored):
+    """What the dashboard must know of a study that is still under way."""
+
+    format: int = TUNING_FORMAT
+    objective: Literal["epochs", "seconds"]
+    space: dict[str, Range]
+    default: dict[str, Setting]
+
+
+class TuningRecord(Stored):
+    format: int = TUNING_FORMAT
+    key: str
+    finished_at: str
+    data_name: str
+    data_origin: str
+    data_fingerprint: str
+    model: str
+    recipe: str
+    objective: Literal["epochs", "seconds"]
+    rule: Literal["confirmed", "plain"]
+    target_miou: Share
+    target_rule: str
+    max_epochs: OneOrMore
+    space: dict[str, Range]
+    default: dict[str, Setting]
+    baseline: list[Trial]  # the default settings, trained in full to set the target
+    default_judged: list[Trial]
+    strategies: dict[str, Strategy]
+    winner: str
+    importances: list[Importance] = []
+    interactions: list[Interaction] = []
+    environments: dict[str, Environment] = {}  # where the trials ran
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.winner not in self.judged or any(len(trials) < 2 for trials in self.judged.values()):
+            raise ValueError("the winner, the default and each choice must be judged on two seeds or more")
+        trials = [*self.trials, *(trial for group in self.judged.values() for trial in group)]
+        if any(trial.state == "reached" and not trial.cost for trial in trials):
+            raise ValueError("a trial reached the target at no cost")
+        for name, span in self.space.items():
+            kind = str if span.choices and isinstance(span.choices[0], str) else (int, float)
+            values = [self.default.get(name), *(trial.settings.get(name) for trial in trials)]
+            if not all(isinstance(value, kind) for value in values):
+                raise ValueError(f"a trial's {name} is missing, or not of the kind that the space holds")
+        return self
+
+    @property
+    def judged(self) -> dict[str, list[Trial]]:
+        """The default and each strategy's choice, on the same fresh seeds."""
+        chosen = {name: strategy.judged for name, strategy in self.strategies.items() if strategy.judged}
+        return {"default": self.default_judged, **chosen}
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Every training that the study paid for, once. Equal choices were judged only once."""
+        judged = {tuple(trials[0].settings.items()): trials for trials in self.judged.values() if trials}
+        groups = [self.baseline, *(strategy.trials for strategy in self.strategies.values()), *judged.values()]
+        return [trial for group in groups for trial in group]

@@ -1,0 +1,1 @@
+"""Executors that run a command's tasks somewhere other than this machine."""

@@ -1,0 +1,71 @@
+"""What a run shows while it works: lines, a bar, and in JupyterLab a figure that grows."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from segbench_lib.interrupts import kernel
+from segbench_lib.records import Scrubber
+
+_REDRAW_S = 2.0  # drawing takes longer than a small run's epoch
+
+
+class Console:
+    def __init__(self, name: str, folder: Path, speaks: bool = True):
+        """Of a group, one process speaks."""
+        self._name = name
+        self._log = folder / f"{name}.log"
+        self._speaks = speaks
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            print(f"{self._name} {text}", flush=True)
+            self._log.parent.mkdir(parents=True, exist_ok=True)
+            with self._log.open("a") as log:
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {Scrubber().text(text)}\n")
+
+    def bar(self, title: str, steps: int) -> tqdm:
+        return progress_bar(f"{self._name} {title}", steps, "step", self._speaks)
+
+
+def progress_bar(title: str, total: int, unit: str, wanted: bool = True) -> tqdm:
+    """On standard output, where the next line replaces it. JupyterLab would keep a red band for standard error."""
+    unwatched = kernel() is not None and not _is_watched()
+    hidden = not wanted or bool(os.environ.get("TQDM_DISABLE", unwatched))
+    return tqdm(total=total, desc=title, unit=unit, leave=False, mininterval=0.5, file=sys.stdout, disable=hidden)
+
+
+class GrowingFigure:
+    """One output of a cell, drawn again as its subject grows. With nobody watching, it is drawn once at the end."""
+
+    def __init__(self, draw: Callable[[Any], object] | None):
+        self._draw = draw if kernel() else None
+        self._handle: Any = None
+        self._due_s = 0.0
+        if self._draw and _is_watched():
+            self._handle = _display("")  # its place, above the lines to come
+
+    def update(self, subject: object) -> None:
+        if self._draw and self._handle and time.monotonic() >= self._due_s:
+            self._handle.update(self._draw(subject))
+            self._due_s = time.monotonic() + _REDRAW_S
+
+    def finish(self, subject: object) -> None:
+        if self._draw:
+            (self._handle.update if self._handle else _display)(self._draw(subject))
+
+
+def _display(content: object) -> Any:
+    from IPython.display import display
+
+    return display(content, display_id=True) if content else display({"text/plain": ""}, raw=True, display_id=True)
+
+
+def _is_watched() -> bool:
+    """JupyterLab offers a cell the keyboard. papermill and nbconvert do not."""
+    return bool(kernel().get_parent().get("content", {}).get("allow_stdin"))

@@ -1,0 +1,199 @@
+"""Memory, power and signs of other work, read so that the loop does no extra work."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from segbench_lib.devices.base import Device, Meter, NoMeter
+from segbench_lib.interference import InterferenceWatch
+from segbench_lib.interrupts import uninterrupted
+from segbench_lib.records import Energy, Load, Memory, PhaseMemory, PowerReading, Stored
+
+MEMORY_PERIOD_S = 0.1
+POWER_PERIOD_S = 1.0
+SUMMED_PERIOD_S = 0.1  # where the readings are all there is to count energy by
+MIN_ENERGY_WINDOW_S = 1.0  # counters move about ten times a second, so shorter windows read as noise
+_MOST_READINGS = 600
+_SLIGHT_SHARE = 0.05  # of a peak
+
+
+class _Phase(Stored):
+    peak_bytes: int = 0
+    reserved_bytes: int | None = None
+    sum_bytes: int = 0
+    samples: int = 0
+    is_overstated: bool = False  # by a workspace that other graphs may have sized
+
+
+class Readings(Stored):
+    """All that the monitor has seen. It is part of a checkpoint."""
+
+    phases: dict[str, _Phase] = {}
+    readings: list[PowerReading] = []
+    energy_j: float | None = 0.0
+    metered_s: float = 0.0
+
+
+class Monitor:
+    def __init__(self, device: Device):
+        self._device = device
+        self.seen = Readings()
+        self._foreign_bytes = 0  # held by the process, but not for this work: earlier runs, figures, scratch cells
+        self._left_at_bytes: int | None = None
+        self._inherited_bytes = 0  # of workspace, before this work
+        self.meter: Meter | None = None
+        self.meter_problem: str | None = None
+        try:
+            self.meter = device.meter()
+        except NoMeter as error:
+            self.meter_problem = str(error)
+
+    def start_afresh(self) -> None:
+        """Count nothing of what the process has come to hold since it opened the device."""
+        self._inherited_bytes = self._device.memory().workspace_bytes
+        if self._device.fresh_bytes is not None:
+            self._foreign_bytes = self._held_bytes() - self._device.fresh_bytes
+
+    def go_back_to(self, watched: Readings) -> None:
+        """Forget the energy and the training memory of whatever came after `watched`."""
+        phases = {name: phase for name, phase in self.seen.phases.items() if name not in ("train", "validation")}
+        self.seen = watched.model_copy(deep=True)
+        self.seen.phases = phases | self.seen.phases
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """What the process takes or frees between two such blocks is not counted."""
+        self._come_back()
+        yield
+        self._leave()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Nor is what this block leaves behind."""
+        self._leave()
+        yield
+        self._come_back()
+
+    def _held_bytes(self) -> int:
+        """Without the workspace, which this work uses too, whoever made it."""
+        use = self._device.memory()
+        return use.allocated_bytes - use.workspace_bytes
+
+    def _leave(self) -> None:
+        self._left_at_bytes = self._held_bytes()
+
+    def _come_back(self) -> None:
+        if self._left_at_bytes is not None:
+            self._foreign_bytes += self._held_bytes() - self._left_at_bytes
+        self._left_at_bytes = None
+
+    @contextmanager
+    def memory(self, name: str) -> Iterator[None]:
+        """The allocator's own peak over a phase, and its average over time, inside steps too."""
+        phase = self.seen.phases.setdefault(name, _Phase())
+
+        def sample() -> None:
+            use = self._device.memory()
+            peak_bytes = (use.peak_allocated_bytes or use.allocated_bytes) - self._foreign_bytes
+            phase.peak_bytes = max(phase.peak_bytes, peak_bytes)
+            if use.peak_reserved_bytes is not None:
+                phase.reserved_bytes = max(phase.reserved_bytes or 0, use.peak_reserved_bytes)
+            phase.sum_bytes += max(0, use.allocated_bytes - self._foreign_bytes)
+            phase.samples += 1
+            # A workspace only grows. It is training's own if this work made it grow, and never evaluation's.
+            is_own = name in ("warm_up", "train") and use.workspace_bytes > self._inherited_bytes
+            phase.is_overstated = not is_own and use.workspace_bytes > _SLIGHT_SHARE * max(0, phase.peak_bytes)
+
+        self._device.reset_peak_memory()
+        with _every(MEMORY_PERIOD_S, sample):
+            yield
+        sample()
+
+    @contextmanager
+    def power(self) -> Iterator[None]:
+        """Add a stretch of training to the energy. The device must be idle at both ends."""
+        meter, seen = self.meter, self.seen
+        if meter is None:
+            yield
+            return
+        start_s, start_j = time.perf_counter(), meter.energy_j()
+        taken: list[PowerReading] = []
+
+        def sample() -> None:
+            at_s = seen.metered_s + time.perf_counter() - start_s
+            reading = {"power_w": meter.power_w(), "clock_mhz": meter.clock_mhz(), "throttled": meter.throttled()}
+            taken.append(PowerReading.model_validate({"at_s": at_s, **reading}))
+
+        with _every(POWER_PERIOD_S if start_j is not None else SUMMED_PERIOD_S, sample):
+            yield
+        end_j, seconds = meter.energy_j(), time.perf_counter() - start_s
+        watts = [reading.power_w for reading in taken if reading.power_w is not None]
+        if start_j is not None and end_j is not None and end_j >= start_j:
+            used_j: float | None = end_j - start_j
+            sample()  # so that a short stretch has a reading too
+        else:  # with no counter, a reading of the card now that it is idle would pull the mean down
+            used_j = sum(watts) / len(watts) * seconds if watts else None
+        seen.energy_j = None if used_j is None or seen.energy_j is None else seen.energy_j + used_j
+        seen.metered_s += seconds
+        seen.readings += taken
+
+    def load(self, watch: InterferenceWatch) -> Load:
+        """What the host has seen since `watch` began, and the card at this moment."""
+        meter = self.meter
+        return watch.stop(meter.other_processes(watch.own_pids), meter.clock_mhz()) if meter else watch.stop()
+
+    def phases(self) -> dict[str, PhaseMemory]:
+        return {
+            name: PhaseMemory(
+                peak_allocated_bytes=None if phase.is_overstated else phase.peak_bytes,
+                average_allocated_bytes=None if phase.is_overstated else phase.sum_bytes // phase.samples,
+                peak_reserved_bytes=phase.reserved_bytes,
+            )
+            for name, phase in self.seen.phases.items()
+            if phase.samples
+        }
+
+    def summary(self, resident_bytes: int) -> Memory:
+        device, phases = self._device, self.phases()
+        train = phases["train"]
+        # A pool is reserved whole at start-up, so there only what is in use limits the next allocation.
+        taken = train.peak_reserved_bytes if device.memory_kind == "allocator" else train.peak_allocated_bytes
+        return Memory(
+            **train.model_dump(),
+            kind=device.memory_kind,
+            capacity_bytes=device.capacity_bytes,
+            headroom_bytes=None if taken is None else device.capacity_bytes - taken,
+            resident_data_bytes=resident_bytes,
+            phases=phases,
+        )
+
+    def energy(self) -> Energy | None:
+        if self.meter is None:
+            return None
+        seen = self.seen
+        return Energy(
+            source=self.meter.source,
+            train_j=(seen.energy_j or None) if seen.metered_s >= MIN_ENERGY_WINDOW_S else None,
+            readings=seen.readings[:: math.ceil(len(seen.readings) / _MOST_READINGS) or 1],
+        )
+
+
+@contextmanager
+def _every(period_s: float, sample: Callable[[], None]) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(period_s):
+            sample()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    try:
+        with uninterrupted():
+            thread.start()
+        yield
+    finally:
+        stop.set()
+        if thread.is_alive():
+            thread.join()

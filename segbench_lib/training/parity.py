@@ -1,0 +1,247 @@
+"""Does the device compute the same network? One fixed batch, against plain float64 on the CPU."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from segbench_lib.data import draw_scene
+from segbench_lib.devices.base import Device
+from segbench_lib.errors import InputError
+from segbench_lib.models import FixedDraws, Segmenter, enlarged, generator_states, seeded
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import Parity, Recipe
+from segbench_lib.training.engine import GRAPH_CALLS, Engine
+from segbench_lib.training.losses import Loss
+
+# Relative L2 error allowed in outputs and in gradients. docs/method.md says how they were set.
+TOLERANCES = {"fp32": (3e-4, 2e-2), "tf32": (2e-2, 0.1), "fp16": (2e-2, 0.1), "bf16": (0.1, 0.25)}
+BATCH, SIDE = 4, 64
+_CHECKED_SETTINGS = {"normalise", "loss", "class_weights", "aux_weight"}
+_MOST_SCALES = 17  # torch's scaler starts at 2**16
+_DEVICE_SEED = 2  # not that of the answers, so that a CPU is judged like a card
+
+
+class DeterminismMode(NamedTuple):
+    """Devices draw different random numbers, so chance is taken out of a network before it is compared."""
+
+    is_at_rest: Callable[[nn.Module], bool]  # whether a layer behaves as in inference
+    fixes_draws: bool
+
+    def start_training(self, network: Segmenter) -> None:
+        for layer in network.train().network.modules():
+            layer.training = layer.training and not self.is_at_rest(layer)
+
+    @contextmanager
+    def applied(self, seed: int = _DEVICE_SEED) -> Iterator[None]:
+        with seeded(0), FixedDraws() if self.fixes_draws else nullcontext():
+            torch.default_generator.manual_seed(seed)  # Python's and numpy's numbers are the same for every device
+            yield
+
+
+def _is_bare(layer: nn.Module) -> bool:
+    """Such as dropout and stochastic depth, from whatever library."""
+    return not any(True for _ in layer.children()) and not layer.state_dict()
+
+
+# The mildest first. The last also stills what is drawn out of Python's sight, as in recurrent or scripted layers.
+_MODES = (
+    DeterminismMode(_is_bare, fixes_draws=False),
+    DeterminismMode(_is_bare, fixes_draws=True),
+    DeterminismMode(lambda layer: not isinstance(layer, _BatchNorm), fixes_draws=True),
+)
+
+
+class _Answers(NamedTuple):
+    outputs: Tensor
+    gradient: Tensor
+    inferred: Tensor
+    later_weights: dict[str, Tensor]
+
+
+class ParityCheck:
+    """Holds the float64 answers for one network, so that several recipes can be checked against them."""
+
+    def __init__(self, network: nn.Module, classes: int, settings: TrainingSettings | None = None):
+        self._network = _without_zero_layers(network)
+        self._classes = classes
+        self._settings = TrainingSettings(**settings.model_dump(include=_CHECKED_SETTINGS) if settings else {})
+        self._class_weights = np.linspace(0.5, 2, classes) if self._settings.class_weights else None
+        scenes = [draw_scene(SIDE, SIDE, seed=0, frame=frame) for frame in range(BATCH)]
+        self._images = torch.from_numpy(np.stack([image for image, _ in scenes]))
+        self._labels = torch.from_numpy(np.stack([labels % classes for _, labels in scenes]))
+        self._mode, self._answers = self._repeatable_answers()
+
+    @classmethod
+    def if_possible(
+        cls, network: nn.Module, classes: int, settings: TrainingSettings | None = None
+    ) -> "ParityCheck | None":
+        """None for a user's network that fixes its input's size or type, or whose chance cannot be taken out."""
+        try:
+            return cls(network, classes, settings)
+        except InputError:
+            raise
+        except Exception:  # the user's own code, which may refuse this size or type in any way
+            return None
+
+    def measure(self, device: Device, recipe: Recipe) -> Parity:
+        answers, mode = self._answers, self._mode
+        engine = Engine(device, self._network, self._classes, self._settings, recipe)
+        if self._class_weights is not None:
+            engine.set_class_weights(self._class_weights)
+        images, labels = self._images.to(device.torch_device), self._labels.to(device.torch_device)
+        output_error, gradient_error = self._training_errors(engine, images, labels)
+
+        engine.load_weights(self._decoy_weights)
+        engine.start_evaluating()
+        with mode.applied():
+            for _ in range(GRAPH_CALLS if recipe.graphs else 1):
+                engine.score(*self._decoy_batch(device))
+                engine.predict(self._decoy_batch(device)[0])
+        engine.load_weights(answers.later_weights)
+        engine.start_evaluating()
+        engine.metrics.total(engine.group)  # drops what the decoys and the training steps counted
+        likeliest = answers.inferred.argmax(1).to(labels.dtype).to(device.torch_device)
+        with mode.applied():
+            scored = _error(engine.score(images, likeliest), answers.inferred)
+        counted = _least_counted_error(engine.metrics.total(engine.group)[1], answers.inferred)
+        with mode.applied():
+            predicted = _least_error(engine.predict(images), answers.inferred)
+        output_tolerance, gradient_tolerance = TOLERANCES[recipe.precision]
+        return Parity(
+            output_error=output_error,
+            gradient_error=gradient_error,
+            inference_error=_worst(scored, counted, predicted),
+            output_tolerance=output_tolerance,
+            gradient_tolerance=gradient_tolerance,
+        )
+
+    def _training_errors(self, engine: Engine, images: Tensor, labels: Tensor) -> tuple[float | None, float | None]:
+        engine.start_training()
+        self._mode.start_training(engine.model)
+        if engine.recipe.training_graphs:
+            engine.load_weights(self._decoy_weights)
+            with self._mode.applied():
+                engine.backward(*self._decoy_batch(engine.device))
+            engine.device.mark_step()
+            engine.load_weights(self._network.state_dict())
+        for _ in range(_MOST_SCALES):
+            with self._mode.applied():
+                outputs = engine.backward(images, labels)
+            engine.device.mark_step()
+            output_error = _error(outputs, self._answers.outputs)
+            gradient_error = _error(engine.gradient(), self._answers.gradient)
+            if gradient_error is not None or engine.recipe.precision != "fp16":
+                break
+            with self._mode.applied():
+                engine.step(images, labels)  # as in training, a step that overflows halves the loss's scale
+            engine.load_weights(self._network.state_dict())
+        return output_error, gradient_error
+
+    @property
+    def _decoy_weights(self) -> dict[str, Tensor]:
+        """Graphs are recorded with other weights and crops, so that one which replays those shows up."""
+        negated = {name: -weight.detach() for name, weight in self._network.named_parameters(remove_duplicate=False)}
+        return self._network.state_dict() | negated
+
+    def _decoy_batch(self, device: Device) -> tuple[Tensor, Tensor]:
+        return (255 - self._images).to(device.torch_device), self._labels.flip(1).to(device.torch_device)
+
+    def _repeatable_answers(self) -> tuple[DeterminismMode, _Answers]:
+        answers, is_steady = self._exact(_MODES[0], seed=0)
+        if is_steady:
+            return _MODES[0], answers
+        for mode in _MODES[1:]:
+            with suppress(RuntimeError):  # a checkpointed layer notices that it is recomputed without the mode
+                answers, again = (self._exact(mode, seed)[0] for seed in (0, 1))
+                if all(map(_is_same, answers[:3], again[:3])):
+                    return mode, answers
+        raise ValueError("The network gives other answers each time.")
+
+    def _exact(self, mode: DeterminismMode, seed: int) -> tuple[_Answers, bool]:
+        """The answers, and whether no chance was seen in them."""
+        exact = Segmenter(copy.deepcopy(self._network), self._settings.normalise).double()
+        loss = Loss(self._settings, self._classes).double()
+        if self._class_weights is not None:
+            loss.weights = torch.from_numpy(self._class_weights)
+        images, labels = self._images.permute(0, 3, 1, 2).double() / 255, self._labels.long()
+        mode.start_training(exact)
+        with mode.applied(seed):
+            before = generator_states()
+            heads = [enlarged(logits, images) for logits in exact.heads(images)]
+            (loss.of_heads(heads, labels)[0] / loss.mass(labels).sum()).backward()
+            parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in exact.parameters()]
+            # Fresh running statistics would pass the signal on almost unchanged, and hide a faulty layer.
+            for layer in exact.modules():
+                if isinstance(layer, _BatchNorm):
+                    layer.momentum = 1.0
+            with torch.no_grad():
+                is_steady = _is_same(exact(images), heads[0]) and generator_states() == before
+        with mode.applied(seed), torch.no_grad():
+            inferred = exact.eval()(images)
+            is_steady = is_steady and generator_states() == before
+        gradient = torch.cat([part.flatten() for part in parts])
+        return _Answers(heads[0].detach(), gradient, inferred, exact.float().network.state_dict()), is_steady
+
+
+def parity_of(
+    device: Device, network: nn.Module, classes: int, settings: TrainingSettings | None = None
+) -> Callable[[Recipe], Parity | None]:
+    """Measures any recipe of `network`. The float64 answers are worked out once, when first needed."""
+    answers = cache(lambda: ParityCheck.if_possible(network, classes, settings))
+    return lambda recipe: check.measure(device, recipe) if (check := answers()) else None
+
+
+@torch.no_grad()
+def _without_zero_layers(network: nn.Module) -> nn.Module:
+    """A copy. A head or a residual branch that starts at zero would hide all that comes before it."""
+    network, generator = copy.deepcopy(network), torch.Generator().manual_seed(0)
+    for name, weight in network.named_parameters():
+        if weight.is_floating_point() and weight.ndim and not name.endswith("bias") and not weight.any():
+            weight.copy_(torch.randn(weight.shape, generator=generator) * 0.3 / math.sqrt(weight[:1].numel() or 1))
+    return network
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, rtol=1e-9, atol=1e-12, equal_nan=True)
+
+
+def _error(found: Tensor, exact: Tensor) -> float | None:
+    return _relative((found.cpu().double() - exact).norm(), exact)
+
+
+def _relative(distance: Tensor | float, exact: Tensor) -> float | None:
+    error = (distance / exact.norm()).item()
+    return error if math.isfinite(error) else None
+
+
+def _worst(*errors: float | None) -> float | None:
+    return None if None in errors else max(error or 0.0 for error in errors)
+
+
+def _least_counted_error(confusion: np.ndarray, exact: Tensor) -> float | None:
+    """The smallest error in logits that could give this confusion matrix, with the exact labels as its truth."""
+    gaps = (exact.amax(1, keepdim=True) - exact).movedim(1, -1)
+    likeliest, squares = exact.argmax(1), 0.0
+    for truth, counts in enumerate(torch.from_numpy(confusion)):
+        nearest_first = gaps[likeliest == truth].sort(0).values
+        if counts.sum() != len(nearest_first):
+            return None
+        squares += nearest_first[torch.arange(len(nearest_first))[:, None] < counts].square().sum().item()
+    return _relative(math.sqrt(squares / 2), exact)
+
+
+def _least_error(predicted: Tensor, exact: Tensor) -> float | None:
+    """The smallest error in logits that could give these labels. A near tie that falls the other way costs little."""
+    chosen = predicted.cpu().long()[:, None]
+    if chosen.max() >= exact.shape[1]:
+        return None
+    gaps = exact.amax(1, keepdim=True) - exact.gather(1, chosen)  # two logits must each move by half of it
+    return _relative(gaps.norm() / math.sqrt(2), exact)

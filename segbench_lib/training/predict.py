@@ -1,0 +1,183 @@
+"""A finished run's best weights, for segmenting one's own pictures."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+
+from segbench_lib.data import FILE_NAME, BadFile, Dataset, Window, read_header, read_image
+from segbench_lib.errors import InputError
+from segbench_lib.files import project_folder
+from segbench_lib.models import Segmenter, build_model, refresh_code, source_digest
+from segbench_lib.params import TrainingSettings
+from segbench_lib.records import ClassInfo, Result, checkpoints_id_of, read_result
+from segbench_lib.training.checkpoint import read_checkpoint
+
+_STRIDE = 32  # sides are padded to a multiple of this, which any usual network can halve and double again
+_SHOWN_SIDE = 480
+_TOO_DEEP = (
+    "The picture has more than 8 bits a band. Bring it to uint8 first, with the black and white that the notes of "
+    "the training data give."
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Segmentation:
+    picture: Image.Image
+    labels: np.ndarray  # uint8 [height, width] at the picture's own size: positions in `classes`
+    classes: list[ClassInfo]
+
+    @property
+    def mask(self) -> Image.Image:
+        """The labels in their classes' colours."""
+        return Image.fromarray(np.array([info.colour for info in self.classes], np.uint8)[self.labels])
+
+    def _shares(self) -> list[tuple[ClassInfo, float]]:
+        counts = np.bincount(self.labels.ravel(), minlength=len(self.classes))
+        return [(self.classes[at], counts[at] / counts.sum()) for at in np.argsort(-counts) if counts[at]]
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{info.name} {share:.1%}" for info, share in self._shares())
+
+    def _repr_html_(self) -> str:
+        pictures = _image_tag(self.picture, "The picture") + " " + _image_tag(self.mask, "Its predicted classes")
+        legend = " ".join(
+            f'<span style="color:rgb{info.colour}">■</span>&nbsp;{escape(info.name)}&nbsp;{share:.1%}'
+            for info, share in self._shares()
+        )
+        return f'<div class="mathjax_ignore tex2jax_ignore">{pictures}<p>{legend}</p></div>'
+
+
+@dataclass(frozen=True, repr=False)
+class Trained:
+    network: torch.nn.Module  # as its builder gives it
+    classes: list[ClassInfo]
+    frame_height: int  # of the frames that it learnt from
+    normalise: str | Sequence[float] | None = None
+    image_bands: Sequence[int] | None = None
+    image_range: Sequence[float] | None = None
+
+    def segment(self, picture: str | Path | Image.Image | np.ndarray, frame_height: int | None = None) -> Segmentation:
+        """A file, a PIL image or a uint8 array, of any size, with the bands that the training data's files had.
+
+        A network knows things at the scale it saw them, so a taller picture is scaled down to `frame_height` rows,
+        as the frames were. The labels come back at the picture's own size.
+        """
+        image = _as_image(picture, self.image_bands, self.image_range)
+        rows = self.frame_height if frame_height is None else frame_height
+        if rows < 1:
+            raise InputError(f"frame_height cannot be {rows}. Give the rows to scale a taller picture down to.")
+        height = min(image.height, rows)
+        width = max(1, round(image.width * height / image.height))
+        pixels = torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BOX)))
+        padded = F.pad(pixels.permute(2, 0, 1)[None] / 255, (0, -width % _STRIDE, 0, -height % _STRIDE), "replicate")
+        with torch.no_grad():
+            logits = Segmenter(self.network, self.normalise)(padded)
+        labels = logits[0, :, :height, :width].argmax(0).byte().numpy()
+        enlarged = Image.fromarray(labels).resize(image.size, Image.Resampling.NEAREST)
+        return Segmentation(image, np.array(enlarged), self.classes)
+
+    def __repr__(self) -> str:
+        return f"A network of {len(self.classes)} classes, trained on frames of up to {self.frame_height} rows"
+
+
+def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None) -> Trained:
+    """The network of a `results_<run>.json`, on the CPU, with its class names and the scale of its frames.
+
+    `model_args` replace those of the run, such as a path that is another one here.
+    """
+    path = project_folder() / Path(record).expanduser()
+    result = read_result(path)
+    # A record that was set aside lies deeper than its checkpoints.
+    folder = next((folder for folder in path.parents[:3] if (folder / _weights_of(result)).is_file()), None)
+    if folder is None:
+        raise InputError(
+            f"The weights of {path.name} are not at {path.parent / _weights_of(result)}. Copy that file from where "
+            "the run was made, or train it again."
+        )
+    state = read_checkpoint(folder / _weights_of(result))
+    if state.get("test_loss", result.test.loss) != result.test.loss:
+        warnings.warn(
+            f"A repeat has replaced the weights of {path.name}, so these are not those it tested.", stacklevel=2
+        )
+    width = result.params.get("width")
+    arguments = {**(state.get("model_args") or {}), **(model_args or {})}
+    refresh_code(result.model.name)
+    network = build_model(result.model.name, len(result.data.classes), int(width) if width else None, 0, arguments)
+    try:
+        network.load_state_dict(state["model"])
+    except RuntimeError:
+        raise InputError(
+            f"model={result.model.name} has changed since {path.name} was trained, so its weights no longer fit."
+        ) from None
+    if state.get("model_source") not in (None, source_digest(result.model.name)):
+        warnings.warn(
+            f"The code of model={result.model.name} has changed since {path.name} was trained. Its weights still fit, "
+            "but it may segment otherwise than it was tested.",
+            stacklevel=2,
+        )
+    rows = state.get("frame_height") or _height_in_prepared_data(folder.parent.parent / "data", result)
+    normalise = TrainingSettings.model_validate({"normalise": result.params.get("normalise")}).normalise
+    return Trained(
+        network.eval(), result.data.classes, rows, normalise, state.get("image_bands"), state.get("image_range")
+    )
+
+
+def _weights_of(result: Result) -> str:
+    """Records of format 1 do not say, but the folder's name follows from them."""
+    return result.weights or f"checkpoints/{result.run.name}-{checkpoints_id_of(result)}/best.pt"
+
+
+def _height_in_prepared_data(data_folder: Path, result: Result) -> int:
+    """For the first release's weights, which do not hold it."""
+    for splits in data_folder.glob(f"*/{FILE_NAME}"):
+        if result.data.fingerprint.encode() in splits.read_bytes():
+            return Dataset(splits.parent).frame_height
+    raise InputError(
+        f"{result.run.name} does not say how tall its frames were. Prepare its data again, in {data_folder}."
+    )
+
+
+def _as_image(
+    picture: str | Path | Image.Image | np.ndarray, bands: Sequence[int] | None, levels: Sequence[float] | None
+) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        if picture.mode[0] in "IF":
+            raise InputError(_TOO_DEEP)
+        picture = ImageOps.exif_transpose(picture).convert("RGBA" if picture.mode == "RGBA" else "RGB")
+    if isinstance(picture, str | Path):
+        try:
+            path = project_folder() / Path(picture).expanduser()
+            if (header := read_header(path)).is_deep and not levels:
+                raise InputError(_TOO_DEEP)
+            return read_image(
+                path, header.orientation, None, bands, Window(levels[0], levels[1], False) if levels else None
+            )
+        except BadFile as error:
+            raise InputError(f"These files {error.problem}: {error.detail}") from None
+    pixels = np.asarray(picture)
+    if bands and pixels.ndim in (2, 3):
+        if (count := np.atleast_3d(pixels).shape[2]) < max(bands):
+            raise InputError(f"The network learnt from band {max(bands)} of its pictures, and this one has {count}.")
+        pixels = np.atleast_3d(pixels)[..., [band - 1 for band in np.resize(bands, 3)]]
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.size:
+        raise InputError(
+            f"A picture must be uint8 [height, width, 3], but this is {pixels.dtype} {list(pixels.shape)}."
+        )
+    return Image.fromarray(pixels).convert("RGB")
+
+
+def _image_tag(image: Image.Image, text: str) -> str:
+    scale, file = _SHOWN_SIDE / max(image.size), io.BytesIO()
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    image.resize(size, Image.Resampling.NEAREST).save(file, "PNG")
+    return f'<img alt="{text}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
