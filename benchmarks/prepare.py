@@ -15,7 +15,7 @@ import psutil
 from PIL import Image
 
 from segbench_lib import data, params
-from segbench_lib.data._layout import Layout
+from segbench_lib.data.spec import Layout
 from segbench_lib.host import core_count
 
 LABELS = ("masks", "jpeg", "coco", "labelme", "yolo")
@@ -51,14 +51,14 @@ def link_frames(layout: Layout, folder: Path, frames: int, labels: str) -> list[
     for number in range(frames):
         pair = layout.pairs[number % len(layout.pairs)]
         image, stem = folder / "images" / f"{number:06d}.png", folder / "masks" / f"{number:06d}"
-        image.symlink_to(layout.source.folder / pair.image)
+        image.symlink_to(layout.root / pair.image)
         with Image.open(image) as picture:
             width, height = picture.size
         polygons = list(enumerate(outlines(number, width, height))) if labels not in ("masks", "jpeg") else []
         if labels == "masks":
-            stem.with_suffix(".png").symlink_to(layout.source.folder / pair.mask)
+            stem.with_suffix(".png").symlink_to(layout.root / pair.mask)
         elif labels == "jpeg":
-            red = np.asarray(Image.open(layout.source.folder / pair.mask).convert("RGB"))[..., 0]
+            red = np.asarray(Image.open(layout.root / pair.mask).convert("RGB"))[..., 0]
             Image.fromarray(red == red[-1, 0]).convert("RGB").save(stem.with_suffix(".jpg"))
         elif labels == "labelme":
             shapes = [{"label": f"kind {kind}", "points": points.tolist()} for kind, points in polygons]

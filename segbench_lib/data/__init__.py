@@ -1,25 +1,36 @@
 """From a folder, a zip or a Kaggle name to crops that every device reads alike. Never imports torch.
 
-`_prepare` runs four steps. Each has a module, which leans on those named after it:
+A dataset is taken in three steps:
 
-    locate       _source   _kaggle, _scenes, _folders
-    find_pairs   _layout   _pairing, _rivals, _names, _outlines, _split_lists
-    build_store  _store    _frames, _pictures, _depth, _labels, _masks; and _classes, _survey, _tables, _palettes
-    split        _splits   _dataset, which _show draws and _png_crops exports
+    detect/       guesses how a folder is laid out, and stops where it could be read in two ways
+    spec.py       holds what was found, as plain values
+    read.py       reads images and masks by the spec. `to_class_ids` is where a mask becomes class ids
+
+Around them:
+
+    formats/      one file for each label format
+    sources.py    finds the folder, with kaggle.py, synthetic.py and folders.py
+    store.py      keeps the decoded frames on disk
+    splits.py     fixes the crops and splits them; leakage.py measures what the splits share
+    dataset.py    serves batches of crops; show.py draws them and png_crops.py exports them
+    preparation.py, inspection.py        run the steps in one call
+    pictures.py, masks.py, classes.py    picture files, masks in memory, and well-known class lists
 """
 
-from segbench_lib.data._classes import IGNORE
-from segbench_lib.data._dataset import FILE_NAME, Dataset, open_dataset
-from segbench_lib.data._depth import Window
-from segbench_lib.data._layout import find_pairs
-from segbench_lib.data._pictures import BadFile, read_header, read_image
-from segbench_lib.data._png_crops import PngCrops, export_crops
-from segbench_lib.data._prepare import POINTER, inspect, prepare, register, registered
-from segbench_lib.data._scenes import draw_scene
-from segbench_lib.data._show import show_balance, show_leakage, show_samples
-from segbench_lib.data._source import check_exists, locate
-from segbench_lib.data._splits import HELD_OUT, split
-from segbench_lib.data._store import build_store
+from segbench_lib.data.classes import IGNORE
+from segbench_lib.data.dataset import FILE_NAME, Dataset, open_dataset
+from segbench_lib.data.detect.layout import find_pairs
+from segbench_lib.data.inspection import format_inspection, inspect
+from segbench_lib.data.pictures import BadFile, read_header
+from segbench_lib.data.png_crops import PngCrops, export_crops
+from segbench_lib.data.preparation import POINTER, prepare, register, registered
+from segbench_lib.data.read import read_image
+from segbench_lib.data.show import show_balance, show_leakage, show_samples
+from segbench_lib.data.sources import check_exists, locate
+from segbench_lib.data.spec import Window
+from segbench_lib.data.splits import HELD_OUT, split
+from segbench_lib.data.store import build_store
+from segbench_lib.data.synthetic import draw_scene
 
 __all__ = [
     "Dataset",

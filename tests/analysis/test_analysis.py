@@ -17,8 +17,8 @@ from segbench_lib.analysis import _canvas, _markup, _plots
 from segbench_lib.analysis._audit import audit
 from segbench_lib.analysis._checks import FIGURES
 from segbench_lib.analysis._study import CLASSES
-from segbench_lib.data._layout import BY_POSITION
-from segbench_lib.data._palettes import TAG_SETS
+from segbench_lib.data.classes import TAG_SETS
+from segbench_lib.data.detect.mask_pairs import BY_POSITION
 from segbench_lib.records import import_files
 
 WALL = {"throughput", "target"}

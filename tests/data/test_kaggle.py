@@ -13,7 +13,7 @@ import pytest
 from helpers import write_pairs
 
 from segbench_lib import InputError, RunError, data, params
-from segbench_lib.data import _kaggle
+from segbench_lib.data import kaggle
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -99,13 +99,13 @@ def test_a_later_command_resumes_a_transfer_that_kept_breaking(server):
 
 
 def test_a_stall_ends_and_is_tried_again(server, monkeypatch):
-    monkeypatch.setattr(_kaggle, "STALL_S", 0.5)
+    monkeypatch.setattr(kaggle, "STALL_S", 0.5)
     server.cuts, server.stalls = [2**20 + 100], 1
     assert server.pairs() == 6 and server.hung_up and server.requests[-1] >= 2**20
 
 
 def test_a_request_that_gets_no_answer_times_out(server, monkeypatch):
-    monkeypatch.setattr(_kaggle, "STALL_S", 0.2)
+    monkeypatch.setattr(kaggle, "STALL_S", 0.2)
     server.statuses = ["stall"] * 9
     with pytest.raises(InputError, match="ReadTimeout"):
         server.pairs()

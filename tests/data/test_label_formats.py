@@ -15,7 +15,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from segbench_lib import InputError, data
-from segbench_lib.data._prepare import POINTER, registered
+from segbench_lib.data.preparation import POINTER, registered
 from segbench_lib.params.profiles import parse_pairs
 
 HEIGHT, WIDTH = 40, 56
@@ -320,7 +320,7 @@ def test_a_changed_label_file_or_an_earlier_reader_means_a_new_store(root, monke
     write_yolo(root)
     settings = settings_for(root)
     with monkeypatch.context() as patch:
-        for module in ("_store", "_prepare"):
+        for module in ("store", "preparation"):
             patch.setattr(f"segbench_lib.data.{module}.READER_VERSION", 1)
         data.register(old := data.prepare(settings), settings)
     assert (settings.results_folder / POINTER).exists() and registered(settings) is None
@@ -382,7 +382,7 @@ def test_a_box_among_coco_outlines_is_void(root):
     content["annotations"][1]["bbox"] = [2, 0, 6, 3]
     write(root / "a.json", content)
     assert np.array_equal(frames(root)[1][1][1], box(0, 0, 4, 4) + 255 * box(4, 0, 8, 3))
-    assert "boxes with no outline for void, in 1 images: 1.png" in " ".join(inspect(root)["notes"])
+    assert "boxes with no polygon for void, in 1 images: 1.png" in " ".join(inspect(root)["notes"])
     write(root / "a.json", content | {"annotations": content["annotations"][1:]})
     assert "hold boxes" in offered(root)[0]
 

@@ -200,7 +200,7 @@ def test_a_zip_cannot_write_outside_its_folder(root, tmp_path, member):
 def test_zips_that_are_cut_short_or_too_large_are_refused(root, tmp_path, monkeypatch):
     path = zip_of(write_pairs(root), tmp_path / "set.zip")
     with monkeypatch.context() as patch, pytest.raises(InputError, match="The limits are"):
-        patch.setattr("segbench_lib.data._folders.MAX_UNPACKED_BYTES", 1000)
+        patch.setattr("segbench_lib.data.folders.MAX_UNPACKED_BYTES", 1000)
         layout_of(path)
     path.write_bytes(path.read_bytes()[:-200])
     with pytest.raises(InputError, match="set.zip is truncated"):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from segbench_lib import InputError, data
-from segbench_lib.data._palettes import Tag
-from segbench_lib.data._tables import read_table
+from segbench_lib.data.classes import Tag
+from segbench_lib.data.detect.class_tables import read_table
 
 ROAD, SKY, CAR, FENCE_23 = (128, 64, 128), (70, 130, 180), (0, 0, 142), (100, 40, 40)
 

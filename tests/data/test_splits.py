@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from sklearn.model_selection import train_test_split
 
 from segbench_lib import data, params
-from segbench_lib.data._scenes import draw_scene
-from segbench_lib.data._splits import fix_crops, shared_pixels, split_crops, split_frames
-from segbench_lib.data._store import Frame
+from segbench_lib.data.leakage import shared_pixels
+from segbench_lib.data.splits import fix_crops, split_crops, split_frames
+from segbench_lib.data.store import Frame
+from segbench_lib.data.synthetic import draw_scene
 
 
 def frames(count):
@@ -75,7 +76,7 @@ def test_the_fingerprint_follows_content_and_frames_are_decoded_once(root, tmp_p
     shutil.copytree(root, tmp_path / "moved")
     assert data.prepare(settings_for(tmp_path / "moved")).info.fingerprint == first.fingerprint
     with monkeypatch.context() as patch:
-        patch.setattr("segbench_lib.data._frames.read_image", None)
+        patch.setattr("segbench_lib.data.read.read_image", None)
         other = data.prepare(settings_for(root, data_seed=1)).info
     assert other.store_fingerprint == first.store_fingerprint and other.fingerprint != first.fingerprint
     mask = stripes(0)

@@ -5,7 +5,7 @@ from helpers import FORMATS, sets
 
 from segbench_lib import InputError, analysis, params, training
 from segbench_lib.cli import main
-from segbench_lib.data._png_crops import PngCrops
+from segbench_lib.data.png_crops import PngCrops
 from segbench_lib.pipeline import commands, discovery
 from segbench_lib.records import Load
 from segbench_lib.records.store import read_record

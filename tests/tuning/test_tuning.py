@@ -11,12 +11,12 @@ import optuna
 import pytest
 from helpers import FORMATS, read
 from scipy import stats
-from segbench_lib.params.tune import Tune
 from segbench_lib.records._result import Load
 from segbench_lib.records._tuning import Evaluation, Range, Trial, TrialFailed
 
 from segbench_lib import InputError, params, tuning
 from segbench_lib.files import write_json
+from segbench_lib.params.tune import Tune
 from segbench_lib.records import _judging
 from segbench_lib.tuning import _sensitivity, _space
 from segbench_lib.tuning._ledger import Ledger

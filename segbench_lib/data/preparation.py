@@ -1,0 +1,38 @@
+"""Preparing data in one call, and noting which prepared data a folder of results uses."""
+
+from segbench_lib.data.dataset import Dataset
+from segbench_lib.data.detect.layout import find_pairs
+from segbench_lib.data.png_crops import export_crops
+from segbench_lib.data.sources import locate
+from segbench_lib.data.splits import split
+from segbench_lib.data.store import READER_VERSION, build_store
+from segbench_lib.errors import InputError
+from segbench_lib.files import read_json, write_json
+from segbench_lib.params import DataSettings, Params
+
+POINTER = "dataset.json"
+
+
+def prepare(params: Params) -> Dataset:
+    """Locate, pair, decode and split the data. Work that is already done is not repeated."""
+    layout = find_pairs(locate(params), params)
+    dataset = split(build_store(layout, params), params)
+    if params.export_crops:
+        export_crops(dataset)
+    return dataset
+
+
+def register(dataset: Dataset, params: Params) -> None:
+    """Note in the results folder which prepared data its runs use."""
+    pointer = {"format": 1, "id": dataset.folder.name, "reader": READER_VERSION, "settings": params.pick(DataSettings)}
+    write_json(params.results_folder / POINTER, pointer)
+
+
+def registered(params: Params) -> Dataset | None:
+    """Open the data last registered for these results, if it was prepared with these settings and is still there."""
+    try:
+        pointer = read_json(params.results_folder / POINTER)
+        is_current = pointer["settings"] == params.pick(DataSettings) and pointer.get("reader") == READER_VERSION
+        return Dataset(params.workdir / "data" / pointer["id"]) if is_current else None
+    except InputError:
+        return None

@@ -1,0 +1,48 @@
+"""Finding the folder that holds a dataset: as it is, or unpacked, downloaded or generated first."""
+
+from pathlib import Path
+
+from segbench_lib.data import synthetic
+from segbench_lib.data.folders import build_once, data_folder, unpack
+from segbench_lib.data.spec import Source
+from segbench_lib.errors import InputError, suggest
+from segbench_lib.files import digest
+from segbench_lib.params import Params
+
+
+def locate(params: Params) -> Source:
+    """Return the folder that holds `params.data`, which is generated, downloaded or unpacked first if need be."""
+    check_exists(params)
+    if params.data is None:
+        recipe = (params.generated_frames, params.generated_height, params.generated_width, params.data_seed)
+        folder = data_folder(params.workdir) / f"generated-{digest(synthetic.VERSION, recipe)}"
+        build_once(folder, lambda partial: synthetic.write_scenes(partial, *recipe))
+        return Source(folder, "generated street scenes", "generated")
+    if params.data.startswith("kaggle:"):
+        from segbench_lib.data.kaggle import fetch  # which imports the network's libraries
+
+        reference = params.data.removeprefix("kaggle:")
+        return Source(fetch(reference, data_folder(params.workdir) / "kaggle"), reference, "kaggle")
+
+    path = Path(params.data)
+    if path.is_dir():
+        return Source(path, path.name, "files")
+    if path.name.lower() == "dataset_splits.json":
+        return Source(path.parent, path.parent.name, "files")
+    if path.suffix.lower() != ".zip":
+        raise InputError(f"{path} is neither a folder nor a zip. Unpack it, and give the folder.")
+    status = path.stat()
+    folder = data_folder(params.workdir) / f"unpacked-{digest(str(path), status.st_size, status.st_mtime_ns)}"
+    return Source(build_once(folder, lambda partial: unpack(path, partial)), path.stem, "files")
+
+
+def check_exists(params: Params) -> None:
+    """Refuse a `data` setting that names a path which is not there."""
+    if params.data is None or params.data.startswith("kaggle:"):
+        return
+    path = Path(params.data)
+    if not path.exists():
+        hint = suggest(path.name, [other.name for other in path.parent.glob("*")])
+        if not hint.startswith("Did"):
+            hint = "Give a folder, a zip or kaggle:owner/slug."
+        raise InputError(f"There is no {path}. {hint}")
