@@ -9,15 +9,14 @@ from typing import Any
 
 import made_up
 
-from segbench_lib.analysis._evidence import Evidence
-from segbench_lib.analysis._screening import is_settled
+from segbench_lib.analysis.evidence import Evidence, is_settled
 from segbench_lib.params import Params
 from segbench_lib.params.hardware import HardwareTable
 from segbench_lib.pipeline.screen import LEAST_ROUNDS
 from segbench_lib.records.schema import Launch
 from segbench_lib.records.store import Contents
 
-MOST_ROUNDS = 12  # about what ten minutes give two entrants
+MOST_ROUNDS = 12  # about what ten minutes give two configurations
 CASES = [(1.0, 0.01), (1.0, 0.03), (1.0, 0.1), (1.1, 0.01), (1.1, 0.03)]  # the true lead, and a launch's noise
 
 

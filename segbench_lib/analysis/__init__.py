@@ -1,28 +1,74 @@
-"""From records to tables, verdicts and the report. Never imports torch.
+"""From records to numbers and decisions. `segbench_lib.report` puts them into words, tables and figures.
 
-Each section of the report is a function of the loaded evidence, and displays itself in a notebook. Modules load on
-first use, so that a kernel that trains neither needs pandas nor carries it in its measured memory.
+    evidence.py        `load`, which takes these steps in order:
+    tables.py          records as DataFrames. A new column starts here
+    configurations.py  which runs are repeats of each other
+    best_case.py       how fast a slowed run might have been
+    accuracy.py        whose mIoU is too low to win, and the time to a target mIoU
+    validity.py        the checks that flag a run
+    pooling.py         one figure from a configuration's runs, with the intervals of stats.py
+    comparisons.py     who is compared with whom
+    verdicts.py        who wins
+    advice.py          what would settle an undecided verdict
+    costs.py           speed ratios, scaling and break-even prices
+
+Notebooks find the report's sections here too, as in `analysis.summary`. So no module here may take one of their names,
+and only this file refers to `segbench_lib.report`.
 """
 
-from segbench_lib._lazy import on_first_use
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from segbench_lib.interrupts import spare_imports
 
-_PUBLIC = {
-    "_evidence": "load",
-    "_sections": "summary setup checks quality training_speed inference_speed memory energy_and_cost discussion "
-    "appendix",
-    "_audit": "published",
-    "_sweep": "sweep",
-    "_tuning": "tuning",
-    "_live": "show show_curves show_predictions show_sweep show_tuning",
-    "_markup": "table",
-    "_canvas": "figure panel",
-    "_plots": "bars looks",
-}
-__all__ = sorted(" ".join(_PUBLIC.values()).split())
-__getattr__ = on_first_use(__name__, **_PUBLIC, _screening="is_settled")
-spare_imports()
+if TYPE_CHECKING:
+    from segbench_lib.analysis.evidence import is_settled, load
+    from segbench_lib.report.figures import figure, panel
+    from segbench_lib.report.live import show, show_curves, show_predictions, show_sweep, show_tuning
+    from segbench_lib.report.plots import bars, looks
+    from segbench_lib.report.sections import (
+        appendix,
+        checks,
+        discussion,
+        energy_and_cost,
+        inference_speed,
+        memory,
+        quality,
+        setup,
+        summary,
+        training_speed,
+    )
+    from segbench_lib.report.study import published
+    from segbench_lib.report.sweep import sweep
+    from segbench_lib.report.tables import table
+    from segbench_lib.report.tuning import tuning
+
+__all__ = [
+    "load", "summary", "setup", "checks", "quality", "training_speed", "inference_speed", "memory", "energy_and_cost",
+    "sweep", "tuning", "published", "discussion", "appendix", "show", "show_curves", "show_predictions", "show_sweep",
+    "show_tuning", "table", "figure", "panel", "bars", "looks",
+]  # fmt: skip
+
+# The modules above, from the lightest to the heaviest.
+_MODULES = ["report.live", "report.figures", "analysis.evidence", "report.plots", "report.sections"]
+_MODULES += ["report.study", "report.sweep", "report.tuning"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use.
+
+    A training kernel only calls `show` and its like. It must not load pandas, scipy or matplotlib: a vendor's
+    environment may lack them, and they would count in its measured memory and start-up time.
+    """
+    for path in _MODULES if name in [*__all__, "is_settled"] else ():
+        module = import_module(f"segbench_lib.{path}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+spare_imports()

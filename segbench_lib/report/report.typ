@@ -11,7 +11,7 @@
 
 #let report-title(body) = block(below: 0.8em, text(font: sans, size: 17pt, weight: "bold", body))
 #let byline(body) = block(text(font: sans, size: 8pt, fill: soft, body))
-#let tainted(body) = text(fill: flag, style: "italic", body)
+#let flagged(body) = text(fill: flag, style: "italic", body)
 #let caption(body) = text(font: sans, size: 7.8pt, fill: soft, body)
 #let contents() = block(breakable: false, outline(depth: 1))
 

@@ -13,13 +13,13 @@ from made_up import GIB, Card, change, records
 from reading import load, said, tables, text
 
 from segbench_lib import InputError, analysis, params
-from segbench_lib.analysis import _canvas, _markup, _plots
-from segbench_lib.analysis._audit import audit
-from segbench_lib.analysis._checks import FIGURES
-from segbench_lib.analysis._study import CLASSES
 from segbench_lib.data.classes import TAG_SETS
 from segbench_lib.data.detect.mask_pairs import BY_POSITION
+from segbench_lib.analysis.tables import GROUPS
+from segbench_lib.analysis.validity import RULES
 from segbench_lib.records import import_files
+from segbench_lib.report import figures, markup, plots
+from segbench_lib.report.study import CLASSES, audit
 
 WALL = {"throughput", "target"}
 BUSY = {"signs": ["steal time"]}
@@ -32,16 +32,16 @@ def undrawn(monkeypatch):
 
     def figure(panels, name, caption=""):
         titles = [axis.get_title("left") for axis in np.ravel(panels) if hasattr(axis, "get_title")]
-        return _markup.Html(f"{caption} {titles}", name)
+        return markup.Html(f"{caption} {titles}", name)
 
     monkeypatch.setattr(analysis, "figure", figure)
-    monkeypatch.setattr(_canvas, "figure", figure)
+    monkeypatch.setattr(figures, "figure", figure)
 
 
-def tainted(evidence, record=0):
+def flagged(evidence, record=0):
     found = {}
-    for finding in evidence._findings.query("tripped and record == @record").itertuples():
-        found.setdefault(finding.check, set()).update(finding.taints)
+    for finding in evidence.findings.query("tripped and record == @record").itertuples():
+        found.setdefault(finding.check, set()).update(finding.affects)
     return found
 
 
@@ -66,18 +66,18 @@ def tainted(evidence, record=0):
         ({"data.leakage.test_crops_sharing_frame": 1}, {"leakage": {"quality"}}),
         ({"data.leakage.test_frames_near_train": 0.5}, {"leakage": {"quality"}}),
         ({"memory.peak_allocated_bytes": 2 * GIB}, {"not a true peak": {"memory"}}),
-        ({"parity.gradient_error": 0.9}, {"parity": set(FIGURES)}),
-        ({"parity.output_error": None}, {"parity": set(FIGURES)}),
+        ({"parity.gradient_error": 0.9}, {"parity": set(GROUPS)}),
+        ({"parity.output_error": None}, {"parity": set(GROUPS)}),
         ({"format": 1, "timing.resumed_at_epochs": [4]}, {"restarted": {"warm_up"}}),
         ({"timing.resumed_at_epochs": [4]}, {}),
         ({"timing.step_ms": None, "timing.window_step_ms": None, "timing.matrix_tflops": None, "parity": None}, {}),
     ],
 )
-def test_each_check_trips_and_taints_only_its_own_figures(tmp_path, changes, expected):
+def test_each_check_trips_and_flags_only_its_own_figures(tmp_path, changes, expected):
     made = records([Card("Ash", 400, seeds=4)])
     change(made[0], changes)
     evidence = load(tmp_path, made)
-    assert tainted(evidence) == expected and evidence.results["flags"].tolist() == [list(expected), [], [], []]
+    assert flagged(evidence) == expected and evidence.results["flags"].tolist() == [list(expected), [], [], []]
     assert all(check in text(analysis.checks(evidence)).partition("checks passed")[0] for check in expected)
 
 
@@ -100,7 +100,7 @@ def test_a_check_that_could_not_run_has_not_passed(tmp_path):
 def test_seeds_are_counted_after_some_are_set_aside(tmp_path):
     made = records([Card("Ash", 400, seeds=3)])
     change(made[0], {"timing.train_samples_per_s": 999})
-    assert tainted(load(tmp_path, made), 1) == {"too few seeds": {"target"}}
+    assert flagged(load(tmp_path, made), 1) == {"too few seeds": {"target"}}
 
 
 def test_scores_come_from_the_confusion_matrix(tmp_path):
@@ -122,7 +122,7 @@ def test_the_warm_ups_of_restarts_are_not_added_up(tmp_path):
     ],
 )
 def test_a_cpus_peak_that_counts_mapped_files_is_not_compared(tmp_path, cards):
-    assert tainted(load(tmp_path, records(cards))) == {"not a true peak": {"memory"}}
+    assert flagged(load(tmp_path, records(cards))) == {"not a true peak": {"memory"}}
 
 
 def test_a_folder_that_does_not_exist_is_refused(tmp_path):
@@ -139,10 +139,10 @@ def test_every_table_has_the_identifying_columns_and_a_copy_counts_once(tmp_path
     assert "latencies" in evidence._repr_html_() and "Only one device ran" in said(evidence)
 
 
-def test_a_training_kernel_needs_no_pandas():
+def test_a_training_kernel_needs_neither_pandas_nor_matplotlib():
     script = f"""
 import sys
-sys.modules.update(pandas=None, scipy=None, seaborn=None)
+sys.modules.update(pandas=None, scipy=None, seaborn=None, matplotlib=None)
 from segbench_lib import analysis, records
 result = records.read_result({str(FORMATS / "results_cpu_reference_seed1.json")!r})
 assert "passed" in analysis.show(result.parity).markup and "<img" in analysis.show_predictions(result).markup
@@ -190,7 +190,7 @@ def test_a_caution_on_the_data_reaches_the_first_page(tmp_path):
 
 def test_micro_batches_explain_a_small_peak(tmp_path):
     changes = {"memory.peak_allocated_bytes": 2 * GIB, "params.accumulate": 4}
-    assert tainted(load(tmp_path, records([Card("Ash", 400, changes=changes)]))) == {}
+    assert flagged(load(tmp_path, records([Card("Ash", 400, changes=changes)]))) == {}
 
 
 def test_failures_come_before_the_chart_and_each_reason_once(tmp_path):
@@ -227,7 +227,7 @@ def test_a_choice_made_on_a_busy_machine_is_flagged(tmp_path, undrawn, stock_sig
     if outcome:
         assert [row[2] for row in tables(analysis.checks(evidence))["checks"] if "autotuning" in row[0]] == [outcome]
     else:
-        assert tainted(evidence) == {"disturbed autotuning": WALL | {"step", "inference"}}
+        assert flagged(evidence) == {"disturbed autotuning": WALL | {"step", "inference"}}
         assert "the timing of 1 candidate that lost" in text(analysis.checks(evidence))
     cells = BeautifulSoup(analysis.setup(evidence).markup, "html.parser").select("td")
     assert sum("†" in cell.text for cell in cells) == marks
@@ -243,13 +243,26 @@ def test_a_retiming_inherits_what_is_known_of_its_runs_choice(tmp_path, signs, o
 
 
 def test_the_notebook_builds_the_same_parts_as_the_sections_do_alone(tmp_path, monkeypatch, undrawn):
-    monkeypatch.setattr(_plots, "curves", lambda *_: [])
+    monkeypatch.setattr(plots, "curves", lambda *_: [])
     names = {"analysis": analysis, "evidence": (evidence := load(tmp_path, records([Card("Ash", 400, seeds=2)])))}
     cells = ["".join(cell["source"]) for cell in read(ROOT / "notebooks" / "05_report.ipynb")["cells"]]
     for section in ("summary", "quality"):
         *steps, last = next(cell for cell in cells if f"analysis.{section}(" in cell).splitlines()
         exec("\n".join(steps), names)
         assert eval(last, names) == getattr(analysis, section)(evidence)
+
+
+def test_every_check_and_group_of_columns_has_its_words():
+    assert list(markup.PHRASES["CHECKS"]) == list(dict.fromkeys(rule.check for rule in RULES.values()))
+    assert list(markup.PHRASES["GROUPS"]) == list(GROUPS)
+
+
+def test_every_documented_name_is_its_function_even_once_all_modules_are_loaded():
+
+
+def test_an_experiment_without_a_setting_is_named_for_having_none(tmp_path):
+    cards = [Card("Ash", 400, seeds=2), Card("Ash", 400, seeds=1, changes={"params.augment": "flip"})]
+    assert load(tmp_path, records(cards)).results.experiment.unique().tolist() == ["augment none", "augment flip"]
 
 
 def test_a_readers_logarithmic_axis_has_plain_numbers():

@@ -13,7 +13,7 @@ from reading import PRICES, load, said, text, verdict
 from scipy import stats
 
 from segbench_lib import InputError, analysis
-from segbench_lib.analysis._statistics import difference, paired_difference, runs_to_decide
+from segbench_lib.analysis.stats import difference, paired_difference, runs_to_decide
 
 BUSY = {"signs": ["run-queue delay"]}
 ELM = Card("Elm", 400)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from segbench_lib import InputError
-from segbench_lib.analysis._study import unet_flops
 from segbench_lib.devices.base import conv_relu
 from segbench_lib.models.build import build_model, describe
 from segbench_lib.models.fusion import folded, refresh, rewrite
+from segbench_lib.report.study import unet_flops
 
 
 def test_the_unet_is_the_studys():

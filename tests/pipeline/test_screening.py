@@ -15,8 +15,8 @@ from reading import said
 from stopping import as_screening
 
 from segbench_lib import InputError, RunError, analysis, params
-from segbench_lib.analysis import _screening
-from segbench_lib.analysis._statistics import difference
+from segbench_lib.analysis.advice import is_final
+from segbench_lib.analysis.stats import difference
 from segbench_lib.cli import main
 from segbench_lib.files import write_json
 from segbench_lib.pipeline import commands, discovery, screen
@@ -49,7 +49,7 @@ def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(t
     # One short launch, however slow the machine is.
     monkeypatch.setattr(screen, "LEAST_ROUNDS", 1)
     monkeypatch.setattr(screen, "_MEASURING_S", (0.5, 0.5))
-    monkeypatch.setattr(_screening, "is_settled", lambda *_: True)
+    monkeypatch.setattr("segbench_lib.analysis.evidence.is_settled", lambda *_: True)
     monkeypatch.setattr("segbench_lib.report.publish.to_pdf", lambda _: (b"", []))  # the report's tests set the PDF
     assert main(["screen", *where]) == 0 and "--set accumulate=2" in capsys.readouterr().out
     record = read(tmp_path / "executed" / "smoke" / "screen_cpu_tuned_1.json")
@@ -219,7 +219,7 @@ def test_looking_after_every_round_keeps_false_winners_under_five_per_cent(noise
             lead = max((difference(x[:rounds], y[:rounds]) for x, y in ((a, b), (b, a))), key=lambda gap: gap.value)
             verdict = SimpleNamespace(outcome="winner", leaders=["a"], against="b")
             verdict.ratio, verdict.low, _ = lead.exp()
-            if _screening._is_final(verdict, 0.03):
+            if is_final(verdict, 0.03):
                 return True
         return verdict.low > 1.03
 
@@ -239,7 +239,7 @@ def test_looking_after_every_round_keeps_false_winners_under_five_per_cent(noise
 def test_when_a_screening_is_settled(tmp_path, rate, noise, changes, settled):
     cards = [Card("A", rate, seeds=3, launch_noise=noise, changes=changes), Card("B", 100, seeds=3, launch_noise=noise)]
     evidence = analysis.load("full", save(tmp_path, launches(*cards)))
-    assert _screening.is_settled(evidence, since="2026") == settled
+    assert analysis.is_settled(evidence, since="2026") == settled
 
 
 def test_machines_of_other_days_settings_and_batches_meet_in_one_contest(tmp_path):

@@ -16,13 +16,14 @@ import pytest
 from bs4 import BeautifulSoup
 from helpers import FORMATS, ROOT, read, segbench
 from made_up import Card, change
+from matplotlib.ft2font import FT2Font
 from pypdf import PdfReader
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.cli import main
 from segbench_lib.pipeline import render
 from segbench_lib.records import import_files
-from segbench_lib.report.fonts import fonts_for
+from segbench_lib.report.fonts import BEYOND_LATIN, fonts_for
 from segbench_lib.report.pdf import to_pdf
 
 NASTY = '=1+1 <script>alert(1)</script> #panic("x") $a^{$ \\ ]'
@@ -178,11 +179,11 @@ def test_only_tagged_cells_run_and_a_last_lines_object_is_not_published(tmp_path
     notebook = nbformat.read(ROOT / "notebooks" / "05_report.ipynb", 4)
     tagged = {"metadata": {"tags": ["report"]}}
     notebook.cells = [
-        *(cell for cell in notebook.cells[:4] if cell.cell_type == "code"),
+        *(cell for cell in notebook.cells[:3] if cell.cell_type == "code"),
         nbformat.v4.new_code_cell("1 / 0"),
         nbformat.v4.new_markdown_cell("a private note"),
         nbformat.v4.new_markdown_cell("A *public* note", **tagged),
-        nbformat.v4.new_code_cell("sns.stripplot(evidence.results, x='mean_iou')", **tagged),
+        nbformat.v4.new_code_cell("import seaborn\nseaborn.stripplot(evidence.results, x='mean_iou')", **tagged),
         nbformat.v4.new_code_cell("analysis.table(evidence.results[['seed']], 'mine', 'Seeds.')", **tagged),
     ]
     (tmp_path / "notebooks").mkdir()
@@ -226,6 +227,12 @@ def test_the_pdf_names_a_font_that_it_lacks(monkeypatch):
     page, warnings = printed("<p>道路 도로 ถนน дорога</p>")
     assert [re.search(r"Noto Sans \w+", text)[0] for text in warnings] == ["Noto Sans Thai", "Noto Sans CJK"]
     assert "Install Noto Sans Thai" in " ".join(page.extract_text().split())
+
+
+def test_the_characters_that_are_not_looked_up_are_in_the_font():
+    face = FT2Font(str(fonts_for("")[0][0]))
+    unasked = BEYOND_LATIN.sub("", "".join(map(chr, range(0x3000))))
+    assert all(face.get_char_index(ord(char)) for char in unasked if char.isprintable())
 
 
 def test_the_pdf_takes_a_font_that_is_installed():

@@ -9,7 +9,8 @@ from made_up import GIB, Card, change
 from reading import tables
 
 from segbench_lib import analysis
-from segbench_lib.analysis import _canvas, _markup
+from segbench_lib.report import figures, markup
+from segbench_lib.report.tables import LAYOUT
 
 A100 = "A100 80GB"  # 2.50 USD an hour, and 312 TFLOP/s
 REFERENCE, TUNED, PAIR, GAUDI = (f"{A100}, reference", f"{A100}, tuned", f"{A100} ×2, reference", "GAUDI2, reference")
@@ -131,7 +132,7 @@ def found(tmp_path_factory):
     sections = "summary discussion setup checks quality training_speed inference_speed memory energy_and_cost sweep"
     evidence, upgrade = analysis.load("quick", workdir), analysis.load("upgrade", workdir)
     with pytest.MonkeyPatch.context() as patch:  # saving figures is slow, and the rendered report tests it
-        patch.setattr(_canvas, "figure", lambda *_: _markup.Html())
+        patch.setattr(figures, "figure", lambda *_: markup.Html())
         parts = [getattr(analysis, name)(evidence) for name in (*sections.split(), "published", "appendix")]
         return tables(analysis.summary(upgrade), analysis.discussion(upgrade), *parts)
 
@@ -160,7 +161,8 @@ EXPECTED = {
     "flags": (0, {"Check": "leakage", "Runs": f"{PAIR} (seed 3)",
         "Finding": "50% of test frames have a near-duplicate in training.", "Taints": "quality scores"}),
     "checks": (7, {"Check": "leakage",
-        "Looks for": "Test images overlap or nearly repeat training ones, so every entrant's scores are too kind.",
+        "Looks for": "Test images overlap or nearly repeat training ones, so every configuration's scores are too "
+        "kind.",
         "Outcome": "flagged in 1 of 12"}),
     "quality": (0, {"Run": REFERENCE, "Pixel accuracy": 250 / 300, "Test mIoU": MIOU,
         "Precision": (180 / 210 + 70 / 90) / 2, "Recall": 0.8, "F1": F1, "mIoU, all classes": MIOU * 2 / 3,
@@ -264,8 +266,14 @@ def test_the_configuration(found):
         "Learning rate": "0.001, halved after 3 epochs without a lower validation loss",
         "Seeds": "1, 2 and 3",
         "Target": "validation mIoU 0.594, 99% of the lower quartile of the best validation mIoU of the runs that pass "
-        "the quality gate",
+        "the quality checks",
     }
+
+
+def test_a_column_of_the_results_is_added_to_a_table_by_listing_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(LAYOUT["tables"], "memory", ["entrant", ["epoch_s", "Epoch (s)"], "runs"])
+    evidence = analysis.load("quick", made_up.write(tmp_path, [exact(A100, "tuned", 100, seed) for seed in WOBBLE]))
+    assert tables(analysis.memory(evidence))["memory"] == [["Run", "Epoch (s)", "Runs"], [TUNED, pytest.approx(32), 3]]
 
 
 def test_a_percentile_that_one_run_lacks_is_left_out(found):

@@ -1,0 +1,308 @@
+"""The report's sections on training runs. Each picks the rows of its tables, and the template of its name words them.
+
+After the evidence, a section takes tables and figures of the reader's own. One that has the name of a built-in
+part stands in its place, and any other follows the section.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from segbench_lib.analysis import advice, costs
+from segbench_lib.analysis.configurations import differing_settings
+from segbench_lib.analysis.evidence import Evidence
+from segbench_lib.analysis.pooling import summarise, summarise_cameras
+from segbench_lib.analysis.tables import Row
+from segbench_lib.analysis.verdicts import is_small
+from segbench_lib.records import (
+    Failure,
+    Measured,
+    SweepRecord,
+    TuningRecord,
+    fastest_stock,
+    pack_bundle,
+    shared_settings,
+)
+from segbench_lib.report import plots
+from segbench_lib.report.layout import render
+from segbench_lib.report.live import prediction_figure
+from segbench_lib.report.markup import PHRASES, Html, words
+from segbench_lib.report.tables import columns_of
+
+VERDICTS_FORMAT = 1
+MOST_DRAWN = 3  # experiments that get a verdict box and figures; the rest appear in the tables
+MOST_CLASS_COLUMNS = 6  # a wider table would not fit a page
+
+
+def summary(evidence: Evidence, *own: Html) -> Html:
+    """The first page: what was compared, what to choose, how sure that is, and the headline figures."""
+    contents = evidence.contents
+    sweeps = contents.of(SweepRecord)
+    studies = contents.of(TuningRecord)
+    dates = [record.finished_at or "" for record in [*sweeps, *studies]] + [run["finished_at"] for run in evidence.runs]
+    values: dict[str, Any] = {"date": max(dates, default="")[:10], "sweeps": sweeps, "studies": studies}
+    if evidence.runs:
+        findings = evidence.findings
+        differing = differing_settings(evidence.runs)
+        small_steps = [run["train_flops"] * run["step_batch"] for run in evidence.runs if is_small(run)]
+        values |= {
+            "small_flops": max(small_steps, default=None),
+            "flagged": tripped(findings[findings.affects.map(bool)], evidence.results[["record"]], ["check"]),
+            "worth": costs.worth(evidence),
+            "cameras": summarise_cameras(evidence.cameras, evidence.results, evidence.flags),
+            "differing": differing,
+            "setting_columns": [(name, name, "") for name in differing],
+        }
+    page = _section("summary", evidence, own, failures=contents.of(Failure), **values)
+
+    verdicts: Row = {"format": VERDICTS_FORMAT}
+    for name in ("verdicts", "choices", "history"):
+        table = getattr(evidence, name).drop(columns=["labels", "setups"], errors="ignore")
+        verdicts[name] = json.loads(table.to_json(orient="records", double_precision=15))
+    page.files.append(("verdicts.json", json.dumps(verdicts, indent=1) + "\n"))
+    return page
+
+
+def discussion(evidence: Evidence, *own: Html) -> Html:
+    """What to choose for each use, every verdict, and what changed with new drivers or libraries."""
+    if not evidence.runs:
+        return Html()
+    names_experiment = evidence.results.experiment.nunique() > 1
+    verdicts = [_verdict_row(verdict, names_experiment) for verdict in evidence.verdicts.itertuples()]
+    history = [_verdict_row(verdict, names_experiment) for verdict in evidence.history.itertuples()]
+    return _section("discussion", evidence, own, verdicts=verdicts, history=history)
+
+
+def setup(evidence: Evidence, *own: Html) -> Html:
+    """The workflow, the configuration, the data, and each device's loader and recipe."""
+    if not evidence.runs:
+        return Html()
+    recipes = []
+    candidates = []
+    for run in evidence.configurations.itertuples():
+        recipe = run.in_effect
+        timed = _candidate_rows(run.entrant, evidence.records[run.record])
+        chosen = next((row for row in timed if row["is_chosen"]), {})
+        resident = "memory-mapped store" if run.is_cpu else "resident on the card"
+        tf32 = run.switches.get("tf32_convolutions", "none")
+        worded = {
+            "entrant": run.entrant,
+            "source": "DataLoader" if recipe["feed"] == "loader" else resident,
+            "last_batch": "dropped; evaluation padded" if recipe["static_shapes"] else "kept",
+            "tf32": {True: "on", False: "off"}.get(tf32, tf32),
+            "in_effect": words("setup.txt", "in_effect", recipe),
+            "candidates": len(timed),
+        }
+        recipes.append(recipe | chosen | worded)
+        candidates += timed
+    return _section("setup", evidence, own, recipes=recipes, candidates=candidates)
+
+
+def checks(evidence: Evidence, *own: Html) -> Html:
+    """Each validity check, and what it found."""
+    if not evidence.runs:
+        return Html()
+    by_run = evidence.findings.groupby(["check", "record"]).tripped.any()
+    outcomes = by_run.groupby("check").agg(checked="size", flagged="sum").reindex(PHRASES["CHECKS"], fill_value=0)
+    notes = evidence.results[["entrant", "notes"]].explode("notes").dropna().groupby("notes", sort=False)
+    found = tripped(evidence.findings, evidence.results, ["rule"])
+    return _section("checks", evidence, own, outcomes=outcomes, found=found, notes=notes)
+
+
+def quality(evidence: Evidence, *own: Html) -> Html:
+    """Test scores, learning curves, each class's IoU, the confusion matrix and predictions."""
+    if evidence.classes.empty:
+        return Html()
+    trained = evidence.results[evidence.results.kind == "run"]
+    same_data = max((rows for _, rows in trained.groupby("data")), key=lambda rows: rows.experiment.nunique())
+    pictured = trained[trained.experiment == trained.experiment.iloc[0]].drop_duplicates("entrant").head(6)
+    pictures = {f"{run.entrant}, seed {run.seed}": evidence.records[run.record] for run in pictured.itertuples()}
+    return _section(
+        "quality",
+        evidence,
+        [prediction_figure(pictures), *own],  # it follows the section, unless the reader gives their own
+        commonest_classes=partial(_commonest_classes, evidence),
+        same_data=same_data,
+    )
+
+
+def training_speed(evidence: Evidence, *own: Html) -> Html:
+    """Training time, time to target, ratios, where the time went, and the arithmetic achieved."""
+    if not evidence.runs:
+        return Html()
+    targets = pooled(evidence, "time-to-target", common=["target_miou"])
+    tflops = pooled(evidence, "tflops", common=["peak_tflops", "peak_precision"])
+    for name in ("matrix", "peak"):
+        tflops[f"over_{name}"] = tflops.train_tflops / tflops[f"{name}_tflops"]
+        tflops[f"over_{name}_flags"] = tflops.train_tflops_flags
+    kernels = []
+    for run in evidence.configurations.query("kind == 'run'").itertuples():
+        kernels += [dict(kernel, entrant=run.entrant) for kernel in evidence.records[run.record].kernels[:6]]
+    return _section(
+        "training_speed",
+        evidence,
+        own,
+        targets=targets.assign(reached=targets.to_target_s_runs - targets.to_target_s_missed),
+        ratios=costs.against_base(evidence),
+        tflops=tflops.dropna(subset="train_tflops"),
+        scaling=costs.scaling(evidence, pooled(evidence, "scaling", common=["setup", "recipe", "cards"])),
+        kernels=kernels,
+    )
+
+
+def inference_speed(evidence: Evidence, *own: Html) -> Html:
+    """Throughput and latency at batch 1 and at the training batch, and the cameras that a device serves."""
+    if evidence.latencies.empty:
+        return Html()
+    by = ["entrant", "batch_size", "with_transfer"]
+    percentiles = ["p50_ms", "p90_ms", "p99_ms"]
+    probes = evidence.latencies.copy()
+    # The slower runs are the ones with too few queries, so a percentile of the others alone would flatter.
+    some_run_lacks = probes[percentiles].isna().groupby([probes[key] for key in by]).transform("any")
+    probes[percentiles] = probes[percentiles].mask(some_run_lacks)
+    return _section(
+        "inference_speed",
+        evidence,
+        own,
+        probes=summarise(probes, evidence.flags, ["samples_per_s", *percentiles], by),
+        ratios=costs.against_base(evidence),
+        cameras=summarise_cameras(evidence.cameras, evidence.results, evidence.flags),
+    )
+
+
+def memory(evidence: Evidence, *own: Html) -> Html:
+    """Memory in training, and the peak of each phase."""
+    return _section("memory", evidence, own) if evidence.runs else Html()
+
+
+def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
+    """The cards' energy, power and clocks; cost at each machine's price; break-even prices."""
+    if not evidence.runs:
+        return Html()
+    priced = pooled(evidence, "cost", common=["price_basis", "price_source"])
+    priced["source"] = [
+        "; ".join(filter(None, [source, "list price" if basis == "list" else basis]))
+        for source, basis in zip(priced.price_source, priced.price_basis, strict=True)
+    ]
+    break_even = costs.break_even(evidence)
+    prices = break_even.usd_per_hour
+    break_even["unit"] = prices.map("USD, against {:.2f}".format).where(prices.notna(), "times the other's price")
+    return _section(
+        "energy_and_cost",
+        evidence,
+        own,
+        priced=priced,
+        unpriced=evidence.configurations.drop(priced.entrant),
+        break_even=break_even,
+        is_small=any(map(is_small, evidence.runs)),
+    )
+
+
+def appendix(evidence: Evidence, *own: Html) -> Html:
+    """Every run's figures, its parity and where it was made; and the records and settings behind the report."""
+    if not evidence.contents.records:
+        return Html()
+    results = evidence.results
+    settings = shared_settings(evidence.folder, evidence.contents, evidence.rules)
+    bundle = pack_bundle(evidence.contents, settings, evidence.hardware, results.get("machine_name", ()))
+    values = {}
+    if evidence.runs:
+        keys = [one.key for one in columns_of("runs")]
+        errors = [one.key for one in columns_of("parity")]
+        values = {
+            "every_run": results[keys].assign(**{f"{key}_flags": evidence.flags.by_run(results, key) for key in keys}),
+            "parity": results[errors].groupby("entrant", sort=False).max().dropna().reset_index(),
+            "class_tables": partial(_class_tables, evidence),
+        }
+    return _section("appendix", evidence, own, settings=settings, bundle=bundle, **values)
+
+
+def pooled(evidence: Evidence, table: str, common: Sequence[str] = ()) -> pd.DataFrame:
+    """Return a row for each configuration that has a figure for a table.
+
+    It pools the columns of `results` that tables.yaml lists for the table. Those in `common` are the same in all runs.
+    """
+    keys = [one.key for one in columns_of(table) if one.key in evidence.results and one.key not in ["entrant", *common]]
+    rows = evidence.described(keys, common)
+    return rows[rows.runs > 0].copy()
+
+
+def tripped(findings: pd.DataFrame, runs: pd.DataFrame, by: list[str]) -> list[pd.DataFrame]:
+    """Join the findings that tripped to their runs, and group them."""
+    return [rows for _, rows in findings[findings.tripped].merge(runs, on="record").groupby(by, sort=False)]
+
+
+def _section(name: str, evidence: Evidence, own: Sequence[Html], **values: Any) -> Html:
+    """Fill a section's template with these values, and with those that all sections share."""
+    experiments = [rows for _, rows in evidence.results.groupby("experiment", sort=False)]
+    return render(
+        f"{name}.html",
+        own,
+        evidence=evidence,
+        results=evidence.results,
+        rules=evidence.rules,
+        experiments=experiments,
+        drawn=experiments[:MOST_DRAWN],
+        plots=plots,
+        styles=plots.styles_of(evidence),
+        pooled=partial(pooled, evidence),
+        **values,
+    )
+
+
+def _verdict_row(verdict: Any, names_experiment: bool) -> Row:
+    """Word a verdict as a row of a table."""
+    experiment = f"{verdict.experiment}: " if names_experiment else ""
+    shared = verdict.recipe or f"recipes on {verdict.setup}"
+    cards = f" on {verdict.cards} cards" if verdict.cards > 1 else ""
+    return verdict._asdict() | {
+        "subject": PHRASES["SUBJECTS"][verdict.question],
+        "comparison": experiment + shared + cards,
+        "leaders": advice.names(verdict, verdict.leaders),
+        "pair": f"{verdict.labels[verdict.first]} over {verdict.labels[verdict.against]}" if verdict.against else "",
+        "runs": ", ".join(map(str, dict.fromkeys(verdict.runs.values()))),
+        "reasons": "; ".join(verdict.reasons),
+        "ratio_flags": [reason for reason in verdict.reasons if reason in PHRASES["SLOWED"]],
+    }
+
+
+def _candidate_rows(name: str, record: Measured) -> list[Row]:
+    """Return what autotuning timed, each against the fastest of the stock settings."""
+    stock = fastest_stock(record.candidates)
+    is_stock_disturbed = any(one.signs for one in record.candidates if one.recipe.is_stock)
+    rows = []
+    for candidate in record.candidates:
+        is_chosen = candidate.recipe.label == record.recipe.label
+        row = dict(candidate, entrant=name, label=candidate.recipe.label, is_chosen=is_chosen)
+        row["outcome"] = candidate.problem or ("chosen" if is_chosen else "not chosen")
+        for time, gain in {"step_ms": "training_gain", "inference_ms": "inference_gain"}.items():
+            stock_ms = getattr(stock, time, None)
+            row[gain] = row[time] and stock_ms and stock_ms / row[time]
+            row[f"{time}_flags"] = ["disturbed"] if candidate.signs else []
+            row[f"{gain}_flags"] = ["disturbed"] if candidate.signs or is_stock_disturbed else []
+        rows.append(row)
+    return rows
+
+
+def _commonest_classes(evidence: Evidence, runs: pd.DataFrame) -> pd.DataFrame:
+    """Return the IoU of the commonest classes in the test split, with a column for each configuration."""
+    classes = evidence.classes[evidence.classes.record.isin(runs.record)]
+    by_class = classes.groupby("class_number")
+    pixels = by_class.test_pixels.first().sort_values(ascending=False, kind="stable")
+    commonest = pixels.index[pixels > 0][: 2 * plots.MOST_ROWS]
+    ious = classes.pivot_table("iou", "class_number", "entrant", sort=False).reindex(commonest)
+    return ious.rename(by_class.class_name.first())
+
+
+def _class_tables(evidence: Evidence, runs: pd.DataFrame) -> list[tuple[list[Row], list[Any]]]:
+    """Return the rows and the added columns of the tables of each class's IoU, a few configurations a table."""
+    classes = evidence.classes[evidence.classes.record.isin(runs.record)]
+    rows = classes.groupby("class_number")[["class_name", "test_pixels"]].first().to_dict("index")
+    for found in summarise(classes, evidence.flags, ["iou"], ["entrant", "class_number"]).itertuples():
+        rows[found.class_number] |= {found.entrant: found.iou, f"{found.entrant}_flags": found.iou_flags}
+    present = [rows[number] for number in sorted(classes.dropna(subset="iou").class_number.unique())]
+    columns = [(name, name, ".3f") for name in classes.entrant.unique()]
+    return [(present, columns[at : at + MOST_CLASS_COLUMNS]) for at in range(0, len(columns), MOST_CLASS_COLUMNS)]
