@@ -1,6 +1,8 @@
 """The checks, the audit of the published study, and loading."""
 
+import importlib
 import json
+import pkgutil
 import subprocess
 import sys
 
@@ -13,10 +15,10 @@ from made_up import GIB, Card, change, records
 from reading import load, said, tables, text
 
 from segbench_lib import InputError, analysis, params
-from segbench_lib.data.classes import TAG_SETS
-from segbench_lib.data.detect.mask_pairs import BY_POSITION
 from segbench_lib.analysis.tables import GROUPS
 from segbench_lib.analysis.validity import RULES
+from segbench_lib.data.classes import TAG_SETS
+from segbench_lib.data.detect.mask_pairs import BY_POSITION
 from segbench_lib.records import import_files
 from segbench_lib.report import figures, markup, plots
 from segbench_lib.report.study import CLASSES, audit
@@ -258,6 +260,9 @@ def test_every_check_and_group_of_columns_has_its_words():
 
 
 def test_every_documented_name_is_its_function_even_once_all_modules_are_loaded():
+    for module in pkgutil.iter_modules(analysis.__path__):
+        importlib.import_module(f"segbench_lib.analysis.{module.name}")
+    assert [getattr(analysis, name).__qualname__ for name in analysis.__all__] == analysis.__all__
 
 
 def test_an_experiment_without_a_setting_is_named_for_having_none(tmp_path):
