@@ -1,6 +1,7 @@
 """What the training loop needs from a device. A back end overrides what differs."""
 
 import os
+import re
 import subprocess
 import tempfile
 from abc import ABC, abstractmethod
@@ -8,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,11 +19,14 @@ from segbench_lib.records import Precision, Recipe
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _OWN_CACHE = "segbench-compiled-"
+_compile_caches: list[tempfile.TemporaryDirectory[str]] = []  # kept, so that they are deleted when the process ends
 
 
 @dataclass
-class Found:
-    problem: str | None = None
+class Availability:
+    """Whether a device can be used from this Python, and if not, why."""
+
+    problem: str | None = None  # why the device cannot be used; None if it can
     card_is_idle: bool = False  # the vendor's tool sees a card that torch cannot use
     lacks: str | None = None  # what this Python is missing, whether or not a card is here
     is_present: bool = False  # there are other signs of a card, too weak to refuse a command for
@@ -33,22 +37,38 @@ class Found:
 
 @dataclass
 class MemoryUse:
+    """The device's memory now, and its peaks since they were last reset. A peak that is not known is None."""
+
     allocated_bytes: int
     peak_allocated_bytes: int | None
     peak_reserved_bytes: int | None
     workspace_bytes: int = 0  # of those allocated: one buffer for all graphs, as large as the largest has needed
 
 
-class Meter(Protocol):
-    """The power meter of the card in use. A figure that the card does not give is None."""
+class Meter:
+    """The power meter of the card in use. A back end overrides the figures that its card gives; the rest are None."""
 
-    source: str
+    source: str  # the library that reads it
 
-    def energy_j(self) -> float | None: ...
-    def power_w(self) -> float | None: ...
-    def clock_mhz(self) -> float | None: ...
-    def throttled(self) -> bool | None: ...
-    def other_processes(self, ours: Collection[int]) -> int | None: ...
+    def energy_j(self) -> float | None:
+        """Read the card's energy counter. Without one, the readings of power are summed."""
+        return None
+
+    def power_w(self) -> float | None:
+        """Read the card's power draw."""
+        return None
+
+    def clock_mhz(self) -> float | None:
+        """Read the clock of the card's compute units."""
+        return None
+
+    def throttled(self) -> bool | None:
+        """Tell whether power or heat is holding the clock down."""
+        return None
+
+    def other_processes(self, ours: Collection[int]) -> int | None:
+        """Count the processes that use the card, besides those with the ids `ours`."""
+        return None
 
 
 class NoMeter(Exception):
@@ -56,17 +76,20 @@ class NoMeter(Exception):
 
 
 class Device(ABC):
+    """One card or processor that this process has opened. Make one with `open_device`."""
+
     kind: Literal["cpu", "accelerator"] = "accelerator"
     memory_kind: Literal["allocator", "pool", "process"] = "allocator"
     collectives: str  # torch.distributed's back end
     count_limit = 2**62  # the largest count that the device's integers hold
-    worker_start: str | None = None
+    worker_start: str | None = None  # how data-loader workers are started; None is torch's default
+    out_of_memory_texts: tuple[str, ...] = ()  # patterns in the vendor's errors, which have no type of their own
     pins_for = ""  # the DataLoader's `pin_memory_device`
     fresh_bytes: int | None = None  # in use when this process first opened the device
     torch_device: torch.device
     hardware: str
     capacity_bytes: int
-    precisions: tuple[Precision, ...]
+    precisions: tuple[Precision, ...]  # those that the hardware has, and does not emulate
 
     def __init__(self, name: str):
         self.name = name
@@ -76,25 +99,31 @@ class Device(ABC):
 
     @classmethod
     @abstractmethod
-    def find(cls, name: str) -> Found: ...
+    def find(cls, name: str) -> Availability:
+        """Check whether the device can be used, without opening it."""
 
     @abstractmethod
     def synchronize(self) -> None:
         """Return once all queued work has finished."""
 
     @abstractmethod
-    def memory(self) -> MemoryUse: ...
+    def memory(self) -> MemoryUse:
+        """Read the memory in use and its peaks."""
 
     @abstractmethod
-    def reset_peak_memory(self) -> None: ...
+    def reset_peak_memory(self) -> None:
+        """Start the peaks again from the present use."""
 
     @abstractmethod
     def reference(self) -> Recipe:
-        """The study's settings on this device."""
+        """Return the study's settings on this device."""
 
     @abstractmethod
     def candidates(self, compiled: bool | None) -> list[Recipe]:
-        """Settings for `tuned`, the default first, with `STOCK` among them. `compiled` forces compilation on or off."""
+        """List the recipes that autotuning tries: the default first, and one labelled `STOCK` among them.
+
+        `compiled` forces compilation on or off.
+        """
 
     def mark_step(self) -> None:  # noqa: B027 (only lazy devices have anything to do)
         """End the graph that a lazy device has gathered."""
@@ -106,26 +135,29 @@ class Device(ABC):
         return {}
 
     def can_fuse(self, settings: TrainingSettings) -> bool:
-        """Whether the device has a fused form of this optimiser."""
+        """Tell whether the device has a fused form of this optimiser."""
         return True
 
     def optimizer(self, weights: Iterable[Tensor], settings: TrainingSettings, fused: bool) -> torch.optim.Optimizer:
-        shared: dict[str, Any] = {
+        """Make the optimiser that the settings name."""
+        options: dict[str, Any] = {
             "lr": settings.learning_rate,
             "weight_decay": settings.weight_decay,
             "fused": fused or None,
         }
         if settings.optimizer == "sgd":
-            return torch.optim.SGD(weights, momentum=settings.momentum, **shared)
+            return torch.optim.SGD(weights, momentum=settings.momentum, **options)
         kind = torch.optim.AdamW if settings.optimizer == "adamw" else torch.optim.Adam
-        return kind(weights, betas=(settings.momentum, 0.999), **shared)
+        return kind(weights, betas=(settings.momentum, 0.999), **options)
 
     def autocast(self, recipe: Recipe) -> torch.autocast:
+        """Return the context in which a forward pass runs at the recipe's precision."""
         dtype = torch.float16 if recipe.precision == "fp16" else torch.bfloat16
         enabled = recipe.precision in ("bf16", "fp16")
         return torch.autocast(self.torch_device.type, dtype, enabled, cache_enabled=False)
 
     def compile(self, module: nn.Module, recipe: Recipe, training: bool) -> Callable[..., Any]:
+        """Compile a network or record its graphs, if the recipe asks for that."""
         if recipe.compiler is None:
             return module
         # Past its limit on shapes, torch would carry on uncompiled, and only log it.
@@ -138,19 +170,21 @@ class Device(ABC):
         torch._dynamo.reset()
 
     def empty_compile_cache(self) -> None:
-        """Compile from nothing from here on, unless the user has named a cache."""
+        """Start an empty compile cache, so that compiling is timed in full. A cache that the user named is kept."""
         from torch._inductor import utils
 
         self.forget_compiled()
         folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"))  # torch writes its default there
         if folder.name.startswith(("torchinductor_", _OWN_CACHE)):
-            (getattr(utils, "clear_caches", None) or utils.clear_inductor_caches)()  # renamed in torch 2.8
-            _caches.append(tempfile.TemporaryDirectory(prefix=_OWN_CACHE, ignore_cleanup_errors=True))
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = _caches[-1].name
-            os.environ["TRITON_CACHE_DIR"] = str(Path(_caches[-1].name, "triton"))
+            clear_caches = getattr(utils, "clear_caches", None) or utils.clear_inductor_caches  # renamed in torch 2.8
+            clear_caches()
+            cache = tempfile.TemporaryDirectory(prefix=_OWN_CACHE, ignore_cleanup_errors=True)
+            _compile_caches.append(cache)
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
+            os.environ["TRITON_CACHE_DIR"] = f"{cache.name}/triton"
 
     def largest_tensor(self, recipe: Recipe) -> int | None:
-        """The most elements that the kernels of `recipe` can address, if more are known to crash them."""
+        """Return the most elements that the recipe's kernels can address, if more are known to crash them."""
         return None
 
     @contextmanager
@@ -160,14 +194,16 @@ class Device(ABC):
 
     @staticmethod
     def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """A 3x3 convolution, its bias and ReLU. Back ends have fused kernels; this is their portable twin."""
+        """Apply a 3x3 convolution, its bias and ReLU. Back ends override this with a fused kernel."""
         return torch.conv2d(images, weight, bias, padding=1).relu_().contiguous(memory_format=torch.channels_last)
 
     def pinned(self, tensor: Tensor) -> Tensor:
+        """Copy a host tensor to memory from which this device can read asynchronously."""
         return tensor.pin_memory()
 
     def confusion(self, labels: Tensor, predictions: Tensor, classes: int) -> Tensor:
-        """Exact counts, rows being truth, with static shapes and no wait. Ignored labels are left out."""
+        """Count the confusion matrix exactly, with static shapes and no wait. Rows are the true classes."""
+        # Each pixel's cell in the flattened matrix, with one more cell for ignored pixels.
         cells = torch.where(labels < classes, labels * classes + predictions, classes * classes)
         # A histogram for each image row keeps threads from queueing at the few common cells.
         cells = cells.flatten(0, 1) if classes * classes <= 2 * cells.shape[-1] else cells.flatten(1)
@@ -176,20 +212,26 @@ class Device(ABC):
         return counts.sum(0)[:-1].view(classes, classes)
 
     def meter(self) -> Meter:
+        """Open the card's power meter, or raise NoMeter."""
         raise NoMeter("this device has no card-level meter")
 
     def driver(self) -> str | None:
+        """Return the driver's version, if it can be read."""
         return None
 
     def versions(self) -> dict[str, str]:
+        """Return the versions of the vendor's libraries."""
         return {}
 
     def notes(self) -> list[str]:
-        """What a reader of the record should know about how the device behaved."""
+        """Say what a reader of the record should know about how the device behaved."""
         return []
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return isinstance(error, torch.OutOfMemoryError | MemoryError)
+        """Tell whether an error means that memory ran out."""
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        return any(re.search(text, str(error), re.DOTALL) for text in self.out_of_memory_texts)
 
     def release_memory(self) -> None:  # noqa: B027
         """Hand cached memory back, so that the next measurement starts clean."""
@@ -200,13 +242,13 @@ class Device(ABC):
         yield
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        """List what the profiler should trace."""
         return [torch.profiler.ProfilerActivity.CPU]
 
     def profiler(self) -> torch.profiler.profile:
+        """Make a profiler for this device."""
         return torch.profiler.profile(activities=self.profiler_activities())
 
-
-_caches: list[tempfile.TemporaryDirectory[str]] = []  # deleted when the process ends
 
 # A compiler cannot trace the vendors' fused kernels, so it gets them as one operator. Calling through it costs
 # 60 microseconds, which is why uncompiled recipes call the device directly.
@@ -215,17 +257,18 @@ conv_relu = torch.library.custom_op("segbench::conv_relu", Device.conv_relu, mut
 
 @conv_relu.register_fake
 def _conv_relu_shape(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Tell the compiler the shape and layout of the result."""
     shape = (len(images), len(weight), *images.shape[2:])
     return torch.empty(shape, dtype=images.dtype, device=images.device, memory_format=torch.channels_last)
 
 
 def local_rank() -> int | None:
-    """This process's place on its node, under torchrun."""
+    """Return this process's rank on its node under torchrun, and None if it runs alone."""
     return int(os.environ["LOCAL_RANK"]) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None
 
 
-def is_on_bus(vendor: int) -> bool:
-    """Whether the host has a graphics card or accelerator of this PCI vendor, whatever its drivers."""
+def is_on_pci_bus(vendor: int) -> bool:
+    """Tell whether the host has a graphics card or accelerator of this PCI vendor, whatever its drivers."""
     for folder in PCI_DEVICES.glob("*"):
         is_built_in = folder.name.startswith("0000:00:02.")  # where Intel puts the graphics inside a processor
         is_card = (folder / "class").read_text().startswith(("0x03", "0x12"))
@@ -235,7 +278,7 @@ def is_on_bus(vendor: int) -> bool:
 
 
 def tool_output(*command: str) -> str:
-    """What a vendor's tool prints, or nothing where it is missing or fails."""
+    """Return what a vendor's tool prints, or nothing if it is missing or fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     except (OSError, subprocess.TimeoutExpired):

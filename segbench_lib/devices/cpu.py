@@ -14,15 +14,23 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.devices.base import Device, Found, MemoryUse, conv_relu, local_rank, tool_output
+from segbench_lib.devices.base import Availability, Device, MemoryUse, conv_relu, local_rank, tool_output
 from segbench_lib.host import core_count
 from segbench_lib.records import STOCK, Recipe
 
 
 class Cpu(Device):
+    """The host's processor, whose memory is that of this process."""
+
     kind = "cpu"
     memory_kind = "process"
     collectives = "gloo"
+    out_of_memory_texts = (
+        "can't allocate memory",
+        "Cannot allocate memory",
+        "bad_alloc",
+        "could not create a primitive",
+    )
 
     def __init__(self, name: str):
         super().__init__(name)
@@ -39,35 +47,40 @@ class Cpu(Device):
         if local_rank() is not None:  # torchrun would leave each process one thread
             torch.set_num_threads(max(1, core_count() // int(os.environ["LOCAL_WORLD_SIZE"])))
         self._process = psutil.Process()
-        self._peak_is_fresh = False
+        self._peak_was_reset = False
 
     @classmethod
-    def find(cls, name: str) -> Found:
-        return Found(hardware=processor_name())
+    def find(cls, name: str) -> Availability:
+        """Report the processor, which is always there."""
+        return Availability(hardware=processor_name())
 
     def synchronize(self) -> None:
-        """A CPU operation has finished when it returns."""
+        """Do nothing: a CPU operation has finished when it returns."""
 
     def memory(self) -> MemoryUse:
-        """Without mapped files, such as the frame store: the system takes those pages back when it needs them."""
+        """Read this process's resident memory."""
+        # Mapped files, such as the frame store, are left out: the system takes their pages back when it needs them.
         status = Path("/proc/self/status")
         found = re.findall(r"(VmHWM|VmRSS|RssAnon):\s*(\d+)", status.read_text() if status.exists() else "")
         sizes = {name: 1024 * int(kib) for name, kib in found}
         if len(sizes) < 3:  # not Linux
             return MemoryUse(self._process.memory_info().rss, None, None)
         peak_bytes = sizes["RssAnon"] + max(0, sizes["VmHWM"] - sizes["VmRSS"])
-        return MemoryUse(sizes["RssAnon"], peak_bytes if self._peak_is_fresh else None, None)
+        return MemoryUse(sizes["RssAnon"], peak_bytes if self._peak_was_reset else None, None)
 
     def reset_peak_memory(self) -> None:
+        """Reset the kernel's high-water mark for this process."""
         with contextlib.suppress(OSError):  # Linux only; elsewhere the peak is the highest sample
             Path("/proc/self/clear_refs").write_text("5")
-            self._peak_is_fresh = True
+            self._peak_was_reset = True
 
     def reference(self) -> Recipe:
+        """Return plain fp32."""
         return Recipe()
 
     def candidates(self, compiled: bool | None) -> list[Recipe]:
-        lean = Recipe(
+        """List the rewritten network in bf16, where the processor has it, and in fp32; then the stock one."""
+        rewritten = Recipe(
             label="fp32, rewritten",
             channels_last=True,
             fused_optimizer=True,
@@ -80,15 +93,18 @@ class Cpu(Device):
             compiler="inductor" if compiled else None,
         )
         recipes = [
-            lean,
-            lean.but(label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False, as_products=False),
+            rewritten,
+            rewritten.but(
+                label="fp32, rewritten, channels first", channels_last=False, fuse_relu=False, as_products=False
+            ),
         ]
         if "bf16" in self.precisions:
-            recipes.insert(0, lean.but(label="bf16, rewritten", precision="bf16"))
-        plain = {"skip_bias": False, "as_products": False, "fold_norm": False, "fuse_relu": False}
-        return [*recipes, recipes[0].but(label=STOCK, **plain)]
+            recipes.insert(0, rewritten.but(label="bf16, rewritten", precision="bf16"))
+        stock = recipes[0].but(label=STOCK, skip_bias=False, as_products=False, fold_norm=False, fuse_relu=False)
+        return [*recipes, stock]
 
     def compile(self, module: nn.Module, recipe: Recipe, training: bool) -> Callable[..., Any]:
+        """Compile, recomputing views in training where layers run as matrix products."""
         compiled = super().compile(module, recipe, training)
         if not (recipe.compiler and recipe.as_products and training):
             return compiled
@@ -97,41 +113,43 @@ class Cpu(Device):
 
     @staticmethod
     def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Use oneDNN's fused kernel."""
         if images.dtype == torch.float64 or not torch.backends.mkldnn.is_available():
             return Device.conv_relu(images, weight, bias)
         fused = torch.ops.mkldnn._convolution_pointwise(images, weight, bias, [1, 1], [1, 1], [1, 1], 1, "relu", [], "")
         return fused.contiguous(memory_format=torch.channels_last)
 
     def release_memory(self) -> None:
+        """Hand freed memory back to the system."""
         # glibc keeps what was freed, so every later peak would read as high as the largest so far.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        if trim:
             trim(0)
 
     @contextlib.contextmanager
     def memory_guard(self) -> Iterator[None]:
-        before = resource.getrlimit(resource.RLIMIT_DATA)
-        if held := getattr(self._process.memory_info(), "data", 0):  # Linux only
-            limit = held + int(0.9 * psutil.virtual_memory().available)
-            if before[0] == resource.RLIM_INFINITY or limit < before[0]:
-                resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
+        """Limit this process to 90% of the memory that is still available."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        held_bytes = getattr(self._process.memory_info(), "data", 0)  # Linux only
+        limit = held_bytes + int(0.9 * psutil.virtual_memory().available)
+        if held_bytes and (soft == resource.RLIM_INFINITY or limit < soft):
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
         try:
             yield
         finally:
-            resource.setrlimit(resource.RLIMIT_DATA, before)
-
-    def is_out_of_memory(self, error: BaseException) -> bool:
-        signs = ("can't allocate memory", "Cannot allocate memory", "bad_alloc", "could not create a primitive")
-        return super().is_out_of_memory(error) or any(sign in str(error) for sign in signs)
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 conv_relu.register_kernel("cpu", Cpu.conv_relu)
 
 
 def processor_name() -> str:
+    """Return the processor's model name, on Linux or macOS."""
     return _cpu_info("model name") or tool_output("sysctl", "-n", "machdep.cpu.brand_string") or platform.machine()
 
 
 def _cpu_info(key: str) -> str:
+    """Return the first value of a key in /proc/cpuinfo, or nothing."""
     path = Path("/proc/cpuinfo")
     match = re.search(rf"^(?:{key})\s*: (.*)", path.read_text(), re.MULTILINE) if path.exists() else None
     return match[1] if match else ""

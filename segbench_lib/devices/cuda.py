@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segbench_lib.devices.base import Found, Meter, NoMeter, conv_relu, tool_output
+from segbench_lib.devices.base import Availability, Meter, NoMeter, conv_relu, tool_output
 from segbench_lib.devices.gpu import Gpu
 from segbench_lib.params import CARD_SLICE
 from segbench_lib.records import Precision, Recipe
@@ -18,13 +18,13 @@ from segbench_lib.records import Precision, Recipe
 _THROTTLE_BITS = 0x04 | 0x08 | 0x20 | 0x40 | 0x80
 
 
-class CudaCalls(Gpu):
-    """torch.cuda, with which torch drives AMD's cards too."""
+class TorchCudaGpu(Gpu):
+    """A GPU behind `torch.cuda`, with which torch drives AMD's cards too."""
 
     torch_type = "cuda"
     collectives = "nccl"
-    full_signs = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed")
-    _refusals = 0  # allocations that had failed when memory was last released
+    out_of_memory_texts = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed")
+    _earlier_ooms = 0  # allocations that had failed when memory was last released
 
     def __init__(self, name: str):
         super().__init__(name)
@@ -34,14 +34,15 @@ class CudaCalls(Gpu):
             self.module.set_per_process_memory_fraction(free_bytes / total_bytes, self.torch_device)
 
     def apply(self, recipe: Recipe) -> dict[str, bool | str]:
+        """Set cuDNN's switches for determinism, kernel search and TF32."""
         switches = super().apply(recipe)
         cudnn = torch.backends.cudnn
         cudnn.deterministic = recipe.deterministic
         cudnn.benchmark = recipe.kernel_search
         # cuDNN's plans are kept under a key that omits `benchmark`, so a shape that once ran unsearched would never
         # be searched. The key does hold the TF32 switch, which 16-bit convolutions ignore: it keeps the two apart.
-        is_narrow = recipe.precision in ("bf16", "fp16")
-        cudnn.allow_tf32 = recipe.kernel_search if is_narrow else recipe.precision == "tf32"
+        is_16_bits = recipe.precision in ("bf16", "fp16")
+        cudnn.allow_tf32 = recipe.kernel_search if is_16_bits else recipe.precision == "tf32"
         has_tf32 = "tf32" in self.precisions and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
         return switches | {
             "tf32_convolutions": has_tf32 and cudnn.allow_tf32,
@@ -51,20 +52,23 @@ class CudaCalls(Gpu):
         }
 
     def largest_tensor(self, recipe: Recipe) -> int | None:
-        """Older channels-last pooling counts in 32 bits."""
+        """Return the limit of older channels-last pooling, which counts in 32 bits."""
         return 2**31 - 1 if recipe.channels_last and torch.__version__ < "2.10" else None
 
     def release_memory(self) -> None:
+        """Empty the cache, and note how many allocations have failed so far."""
         super().release_memory()
-        self._refusals = self.allocator_stats()["num_ooms"]
+        self._earlier_ooms = self.allocator_stats()["num_ooms"]
 
     def is_out_of_memory(self, error: BaseException) -> bool:
+        """Also recognise a convolution that found no room for its workspace."""
         if "unable to find an engine" in str(error):  # cuDNN says so too where no plan's workspace fits
-            return self.allocator_stats()["num_ooms"] > self._refusals
+            return self.allocator_stats()["num_ooms"] > self._earlier_ooms
         return super().is_out_of_memory(error)
 
     @contextmanager
     def refusing_waits(self) -> Iterator[None]:
+        """Use CUDA's debug mode for synchronising calls."""
         self.module.set_sync_debug_mode("error")
         try:
             yield
@@ -72,58 +76,73 @@ class CudaCalls(Gpu):
             self.module.set_sync_debug_mode("default")
 
 
-class Cuda(CudaCalls):
+class Cuda(TorchCudaGpu):
+    """An NVIDIA GPU."""
+
     vendor = "NVIDIA"
     toolkit = "CUDA"
     tool = "nvidia-smi"
     pci_vendor = 0x10DE
-    hiding = ("CUDA_VISIBLE_DEVICES",)
+    visibility_variables = ("CUDA_VISIBLE_DEVICES",)
 
     @staticmethod
     def toolkit_version() -> str | None:
+        """Return the CUDA version that torch was built with."""
         return torch.version.cuda
 
     @staticmethod
     def tool_sees_a_card() -> bool:
+        """Ask nvidia-smi."""
         return bool(tool_output("nvidia-smi", "-L"))
 
     @classmethod
-    def find(cls, name: str) -> Found:
+    def find(cls, name: str) -> Availability:
+        """Look for a card. A ROCm build of torch also answers to `cuda`, and is told apart."""
         found = super().find(name)
         if torch.version.hip and not found.card_is_idle:
             found.problem = "this torch is built for AMD's cards, whose device is `rocm`."
         return found
 
     def native_precisions(self) -> tuple[Precision, ...]:
+        """List the precisions. TF32 and bf16 came with Ampere."""
         return ("fp32", "tf32", "bf16", "fp16") if self.properties.major >= 8 else ("fp32", "fp16")
 
     def stock(self, compiled: bool) -> Recipe:
-        """Only here: oneDNN has no search, and MIOpen makes a quick one unasked and takes hours when asked."""
+        """Add cuDNN's kernel search."""
+        # Only here: oneDNN has no search, and MIOpen makes a quick one unasked and takes hours when asked.
         return super().stock(compiled).but(kernel_search=True)
 
-    def own_candidates(self, rewritten: Recipe) -> list[Recipe]:
+    def vendor_candidates(self, rewritten: Recipe) -> list[Recipe]:
+        """Also try cuDNN's fused ReLU, and CUDA graphs."""
         fused = rewritten.but(label="rewritten, fused ReLU", fuse_relu=True)
-        return [fused, fused.but(label=f"{fused.label}, CUDA graphs", graphs=True)] if fused.compiler else [fused]
+        with_graphs = fused.but(label=f"{fused.label}, CUDA graphs", graphs=True)
+        return [fused, with_graphs] if fused.compiler else [fused]
 
     @staticmethod
     def conv_relu(images: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Use cuDNN's fused kernel."""
         fused = torch.cudnn_convolution_relu(images, weight, bias, (1, 1), (1, 1), (1, 1), 1)
         return fused.contiguous(memory_format=torch.channels_last)
 
     def meter(self) -> Meter:
+        """Open NVML, unless this device is only a slice of a card."""
         if CARD_SLICE.search(self.hardware):
             raise NoMeter("this is a slice of a card, and the meter covers the whole")
-        return _Nvml(f"GPU-{self.properties.uuid}")
+        return _NvmlMeter(f"GPU-{self.properties.uuid}")
 
     def driver(self) -> str | None:
+        """Ask nvidia-smi for the driver's version."""
         lines = tool_output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").splitlines()
         return lines[0] if lines else None
 
     def versions(self) -> dict[str, str]:
+        """Add cuDNN's version."""
         return super().versions() | {"cudnn": str(torch.backends.cudnn.version())}
 
 
-class _Nvml:
+class _NvmlMeter(Meter):
+    """An NVIDIA card's meter."""
+
     source = "NVML"
 
     def __init__(self, uuid: str):
@@ -152,7 +171,8 @@ class _Nvml:
     def throttled(self) -> bool | None:
         for name in ("EventReasons", "ThrottleReasons"):  # drivers before 535 have only the second; CUDA 14 drops it
             query = getattr(self._nvml, f"nvmlDeviceGetCurrentClocks{name}", None)
-            if query and (reasons := self._read(query)) is not None:
+            reasons = self._read(query) if query else None
+            if reasons is not None:
                 return bool(int(reasons) & _THROTTLE_BITS)
         return None
 
@@ -166,6 +186,7 @@ class _Nvml:
         return len(ids) - 1 if ids else None  # in a container NVML gives the host's ids, one of which is ours
 
     def _read(self, query: Callable[..., Any], *arguments: int, scale: float = 1) -> float | None:
+        """Return a figure, or None if this card does not give it."""
         try:
             return query(self._card, *arguments) * scale
         except self._nvml.NVMLError:

@@ -1,4 +1,4 @@
-"""From a device's name to its back end, with the process set up before torch loads."""
+"""Opening a device by name, with the process set up before torch loads."""
 
 import gc
 import importlib
@@ -11,7 +11,7 @@ from segbench_lib.errors import InputError, RunError, suggest
 from segbench_lib.interrupts import spare_imports, uninterrupted
 
 if TYPE_CHECKING:
-    from segbench_lib.devices.base import Device, Found
+    from segbench_lib.devices.base import Availability, Device
 
 # name: the module and class, and the variables that must be set before torch is imported.
 BACKENDS: dict[str, tuple[str, dict[str, str]]] = {
@@ -25,19 +25,19 @@ BACKENDS: dict[str, tuple[str, dict[str, str]]] = {
 # An OpenMP thread that waits for another spins, by default for milliseconds. On a busy host it spins on the very
 # core that the other needs. These let it sleep sooner, though not in the short gap between two operations.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
-_OTHER_NAMES = {"gpu": "cuda", "nvidia": "cuda", "amd": "rocm", "hip": "rocm", "intel": "xpu", "gaudi": "hpu-eager"}
-_fresh_bytes: dict[str, int] = {}
+_ALIASES = {"gpu": "cuda", "nvidia": "cuda", "amd": "rocm", "hip": "rocm", "intel": "xpu", "gaudi": "hpu-eager"}
+_fresh_bytes: dict[str, int] = {}  # for each device, its memory in use when this process first opened it
 
 
 def open_device(name: str) -> "Device":
-    """Take hold of one of `BACKENDS`, or of a numbered card such as `cuda:1`. Call it before importing torch."""
+    """Open one of `BACKENDS`, or a numbered card such as `cuda:1`. Call it before importing torch."""
     spare_imports()
-    found = find(name)
-    if found.problem:
-        raise InputError(f"Device {name} is not available: {found.problem}")
+    problem = find(name).problem
+    if problem:
+        raise InputError(f"Device {name} is not available: {problem}")
     try:
         with uninterrupted():
-            device = _backend(name)(name)
+            device = _load_backend(name)(name)
             importlib.import_module("torch._dynamo")  # any optimiser would, later, where it could be interrupted
     except RuntimeError as error:  # counting cards does not take one, so a busy card passes `find`
         remedy = "The card is probably busy: look for another job or a leftover kernel on it, and end it."
@@ -51,16 +51,17 @@ def open_device(name: str) -> "Device":
     return device
 
 
-def find(name: str) -> "Found":
-    """Whether a device can be used, without taking hold of it."""
+def find(name: str) -> "Availability":
+    """Check whether a device can be used, without opening it."""
     with uninterrupted():
-        return _backend(name).find(name)
+        return _load_backend(name).find(name)
 
 
-def _backend(name: str) -> "type[Device]":
+def _load_backend(name: str) -> "type[Device]":
+    """Set the variables that a back end needs, and then import its class."""
     family = re.sub(r":\d+$", "", name)
     if family not in BACKENDS or name.startswith("cpu:"):
-        hint = suggest(_OTHER_NAMES.get(name.lower(), name), BACKENDS)
+        hint = suggest(_ALIASES.get(name.lower(), name), BACKENDS)
         raise InputError(f"There is no device '{name}'. {hint}")
     location, variables = BACKENDS[family]
     if "torch" in sys.modules and any(os.environ.get(key) != value for key, value in variables.items()):
@@ -70,5 +71,5 @@ def _backend(name: str) -> "type[Device]":
     os.environ.setdefault("PT_HPU_AUTOLOAD", "0")
     if not any(key in os.environ for key in ("OMP_WAIT_POLICY", "KMP_LIBRARY", *SHORT_SPIN)):
         os.environ.update(SHORT_SPIN)
-    module, _, kind = location.rpartition(".")
-    return getattr(importlib.import_module(module, __package__), kind)
+    module, _, class_name = location.rpartition(".")
+    return getattr(importlib.import_module(module, __package__), class_name)

@@ -1,28 +1,28 @@
 """AMD GPUs, which torch drives through its CUDA calls. This has not run on one; docs/cards.md has the limits."""
 
-import importlib
 import os
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from segbench_lib.devices.base import Meter, NoMeter, tool_output
-from segbench_lib.devices.cuda import CudaCalls
+from segbench_lib.devices.cuda import TorchCudaGpu
 from segbench_lib.records import Precision, Recipe
 
 _WITH_TF32 = ("gfx94", "gfx95")
 _WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")
 
 
-class Rocm(CudaCalls):
+class Rocm(TorchCudaGpu):
+    """An AMD GPU."""
+
     vendor = "AMD"
     toolkit = "ROCm"
     tool = "amd-smi"
     pci_vendor = 0x1002
-    hiding = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    visibility_variables = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
     def __init__(self, name: str):
         # Without these, torch turns channels-last tensors back before each call of MIOpen.
@@ -32,52 +32,65 @@ class Rocm(CudaCalls):
 
     @staticmethod
     def toolkit_version() -> str | None:
+        """Return the HIP version that torch was built with."""
         return torch.version.hip
 
     @staticmethod
     def tool_sees_a_card() -> bool:
+        """Ask amd-smi, or the older rocm-smi."""
         listed = tool_output("amd-smi", "list") or tool_output("rocm-smi", "--showid")  # both print banners too
         return bool(re.search(r"GPU(: |\[)\d", listed))
 
     def native_precisions(self) -> tuple[Precision, ...]:
+        """List the precisions by the chip's name."""
         chip = self.properties.gcnArchName  # `major` is 9 or more on all of them, and says nothing
         if chip.startswith(_WITH_TF32):
             return ("fp32", "tf32", "bf16", "fp16")
         return ("fp32", "fp16") if chip.startswith(_WITHOUT_BF16) else ("fp32", "bf16", "fp16")
 
     def reference(self) -> Recipe:
-        """Whether MIOpen takes up TF32 cannot be read back. Its deterministic mode drops its fast kernels whole."""
+        """Return plain fp32, without deterministic kernels."""
+        # Whether MIOpen takes up TF32 cannot be read back, and its deterministic mode drops all its fast kernels.
         return super().reference().but(precision="fp32", deterministic=False)
 
-    def own_candidates(self, rewritten: Recipe) -> list[Recipe]:
-        first = rewritten.but(label="rewritten, channels first", channels_last=False)
-        return [first, rewritten.but(label="rewritten, HIP graphs", graphs=True)] if rewritten.compiler else [first]
+    def vendor_candidates(self, rewritten: Recipe) -> list[Recipe]:
+        """Also try channels first, and HIP graphs."""
+        recipes = [rewritten.but(label="rewritten, channels first", channels_last=False)]
+        if rewritten.compiler:
+            recipes.append(rewritten.but(label="rewritten, HIP graphs", graphs=True))
+        return recipes
 
     def meter(self) -> Meter:
+        """Open amdsmi, if its meter covers this device alone."""
         if "MI250" in self.hardware:
             raise NoMeter("the two halves of an MI250 are two devices with one meter")
         card = self.properties
         try:
-            return _AmdSmi(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.")
+            return _AmdSmiMeter(f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.")
         except NoMeter:
             raise
         except Exception as error:
             raise NoMeter(f"amdsmi cannot read this card ({type(error).__name__})") from None
 
     def driver(self) -> str | None:
+        """Read the kernel module's version."""
         path = Path("/sys/module/amdgpu/version")
         return path.read_text().strip() if path.exists() else None
 
 
-class _AmdSmi:
+class _AmdSmiMeter(Meter):
+    """An AMD card's meter. It counts no other processes: amdsmi also lists those that only opened the driver."""
+
     source = "amdsmi"
 
     def __init__(self, address: str):
-        """By its address on the bus: amdsmi numbers all of a node's cards, and HIP only the visible ones."""
-        self._smi = smi = importlib.import_module("amdsmi")
-        smi.amdsmi_init()
-        cards = smi.amdsmi_get_processor_handles()
-        self._card, *partitions = (card for card in cards if smi.amdsmi_get_gpu_device_bdf(card).startswith(address))
+        import amdsmi
+
+        self._smi = amdsmi
+        amdsmi.amdsmi_init()
+        # By its address on the bus: amdsmi numbers all of a node's cards, and HIP only the visible ones.
+        cards = amdsmi.amdsmi_get_processor_handles()
+        self._card, *partitions = (card for card in cards if amdsmi.amdsmi_get_gpu_device_bdf(card).startswith(address))
         if partitions:
             raise NoMeter("this is one partition of a card, and the meter covers them all")
 
@@ -96,10 +109,8 @@ class _AmdSmi:
         status = self._read("amdsmi_get_gpu_metrics_info").get("throttle_status")
         return bool(status) if isinstance(status, int) else None
 
-    def other_processes(self, ours: Collection[int]) -> int | None:
-        return None  # its list also holds processes that only have the driver open
-
     def _read(self, query: str, *arguments: object) -> dict[str, Any]:
+        """Return a query's answer, or nothing if this card does not give it."""
         try:
             return getattr(self._smi, query)(self._card, *arguments)
         except self._smi.AmdSmiException:
@@ -107,5 +118,5 @@ class _AmdSmi:
 
 
 def _first_number(found: dict[str, Any], *keys: str) -> float | None:
-    """A figure that the card lacks reads "N/A" or 0."""
+    """Return the first of some figures that the card gives. One that it lacks reads "N/A" or 0."""
     return next((found[key] for key in keys if isinstance(found.get(key), int | float) and found[key]), None)

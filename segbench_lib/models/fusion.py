@@ -15,11 +15,12 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 def can_rewrite(model: nn.Module) -> bool:
+    """Tell whether a network is built of the layers that can be rewritten."""
     return any(isinstance(layer, ConvUnit) for layer in model.modules())
 
 
 def rewrite(model: nn.Module, skip_bias: bool, pad_channels: bool, as_products: bool) -> None:
-    """Switch the layers in place. Their weights, and so checkpoints, stay as they are."""
+    """Switch the layers' faster forms on or off, in place. Their weights, and so checkpoints, stay as they are."""
     for layer in model.modules():
         if isinstance(layer, ConvUnit | Head):
             layer.pad_channels = pad_channels
@@ -39,9 +40,11 @@ class _FoldedUnit(nn.Module):
 
     def __init__(self, unit: ConvUnit, dtype: torch.dtype, conv_relu: ConvRelu | None):
         super().__init__()
-        self.conv_relu, self.pad_channels = conv_relu, unit.pad_channels
-        for name, tensor in zip(("weight", "bias"), _fold(unit), strict=True):
-            self.register_buffer(name, tensor.to(dtype))
+        self.conv_relu = conv_relu
+        self.pad_channels = unit.pad_channels
+        weight, bias = _fold(unit)
+        self.register_buffer("weight", weight.to(dtype))
+        self.register_buffer("bias", bias.to(dtype))
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.to(self.weight.dtype)
@@ -52,29 +55,34 @@ class _FoldedUnit(nn.Module):
 
 
 def folded(model: Network, dtype: torch.dtype, conv_relu: ConvRelu | None = None) -> Network:
-    """A copy for inference. `refresh` brings it up to date without invalidating what was compiled from it."""
+    """Copy a network for inference, with each batch norm folded into its convolution."""
     units = {id(unit): _FoldedUnit(unit, dtype, conv_relu) for unit in model.modules() if isinstance(unit, ConvUnit)}
-    twin = copy.deepcopy(model, units).eval().requires_grad_(False)
-    for layer in twin.modules():
+    # As deepcopy's memo, `units` puts each folded unit in the place of its original.
+    inference_copy = copy.deepcopy(model, units).eval().requires_grad_(False)
+    for layer in inference_copy.modules():
         if isinstance(layer, nn.ConvTranspose2d | Head):
             layer.to(dtype)  # cast once, not at every call
-    return twin
+    return inference_copy
 
 
 @torch.no_grad()
-def refresh(twin: nn.Module, model: nn.Module) -> None:
+def refresh(inference_copy: nn.Module, model: nn.Module) -> None:
+    """Bring a folded copy up to date with the model's weights, in place, so that what was compiled stays valid."""
     state = model.state_dict()
     for name, unit in model.named_modules():
         if isinstance(unit, ConvUnit):
             state[f"{name}.weight"], state[f"{name}.bias"] = _fold(unit)
-    for name, tensor in twin.state_dict().items():
+    for name, tensor in inference_copy.state_dict().items():
         tensor.copy_(state[name])
 
 
 @torch.no_grad()
 def _fold(unit: ConvUnit) -> tuple[Tensor, Tensor]:
-    conv, norm = unit.conv, unit.norm
+    """Return the weight and bias of one convolution that does the work of a unit's convolution and batch norm."""
+    conv = unit.conv
+    norm = unit.norm
     assert conv.bias is not None and norm.running_mean is not None and norm.running_var is not None
     scale = norm.weight / (norm.running_var + norm.eps).sqrt()
     weight = conv.weight * scale.view(-1, 1, 1, 1)
-    return padded(weight, 1) if unit.pad_channels else weight, (conv.bias - norm.running_mean) * scale + norm.bias
+    bias = (conv.bias - norm.running_mean) * scale + norm.bias
+    return padded(weight, 1) if unit.pad_channels else weight, bias

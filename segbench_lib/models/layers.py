@@ -1,4 +1,4 @@
-"""The layers of the UNets, each with a faster way to compute the same function."""
+"""The layers of the UNets, each with a faster way to compute the same function. fusion.py switches those on."""
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,12 @@ class ConvUnit(nn.Module):
         self.skip_bias = self.pad_channels = False
 
     def forward(self, images: Tensor) -> Tensor:
-        weight, bias, norm = self.conv.weight, self.conv.bias, self.norm
+        weight = self.conv.weight
+        bias = self.conv.bias
+        norm = self.norm
         if self.pad_channels:
-            images, weight = padded(images, 1), padded(weight, 1)
+            images = padded(images, 1)
+            weight = padded(weight, 1)
         if self.skip_bias and norm.training:
             # The batch mean cancels the bias, which matters only to the running mean. Adding its share there
             # keeps the stored statistics those of the plain layer, so checkpoints suit either.
@@ -39,7 +42,8 @@ class Head(nn.Conv2d):
     def forward(self, features: Tensor) -> Tensor:
         assert self.bias is not None
         if self.as_products:  # with a plane for each class, the loss and the argmax take many pixels at once
-            logits = torch.bmm(self.weight.flatten(1).expand(len(features), -1, -1), features.flatten(2))
+            weight = self.weight.flatten(1).expand(len(features), -1, -1)
+            logits = torch.bmm(weight, features.flatten(2))
             return (logits + self.bias[:, None].to(logits.dtype)).unflatten(2, features.shape[2:])
         if not self.pad_channels:
             return super().forward(features)
@@ -58,20 +62,22 @@ class Up(nn.ConvTranspose2d):
             return super().forward(features)
         assert self.bias is not None
         count, _, height, width = features.shape
-        patches = features.permute(0, 2, 3, 1).flatten(0, 2) @ self.weight.permute(0, 2, 3, 1).flatten(1)
+        rows = features.permute(0, 2, 3, 1).flatten(0, 2)  # [N * H * W, inputs]
+        patches = rows @ self.weight.permute(0, 2, 3, 1).flatten(1)  # [N * H * W, 2 * 2 * outputs]
         pixels = patches.view(count, height, width, 2, 2, -1).transpose(2, 3).reshape(count, 2 * height, 2 * width, -1)
         return (pixels + self.bias.to(pixels.dtype)).permute(0, 3, 1, 2)
 
 
 def block(inputs: int, outputs: int) -> nn.Sequential:
+    """Make the UNet's double convolution."""
     return nn.Sequential(ConvUnit(inputs, outputs), ConvUnit(outputs, outputs))
 
 
 def padded(tensor: Tensor, dimension: int) -> Tensor:
-    """`tensor` with zeros added along one dimension, up to the alignment."""
+    """Add zeros along one dimension, up to a multiple of the alignment."""
     missing = -tensor.shape[dimension] % ALIGNMENT
     if not missing:
         return tensor
     result = F.pad(tensor, [0, 0] * (tensor.ndim - 1 - dimension) + [0, missing])
-    is_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
-    return result.contiguous(memory_format=torch.channels_last) if is_last else result
+    is_channels_last = tensor.ndim == 4 and tensor.is_contiguous(memory_format=torch.channels_last)
+    return result.contiguous(memory_format=torch.channels_last) if is_channels_last else result

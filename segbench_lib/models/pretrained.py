@@ -1,4 +1,4 @@
-"""First weights: finding their file, and their place in a network."""
+"""Loading pretrained weights (setting: `first_weights`): finding their file, and their place in a network."""
 
 import importlib
 import pickle
@@ -16,33 +16,48 @@ from segbench_lib.files import users_path
 from segbench_lib.params import HUB, HUB_NAME
 
 _HUB_FILE = "model.safetensors"
-_HOLDERS = ("model", "state_dict", "model_state_dict", "model_state", "net")  # where checkpoints keep the weights
+_WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")  # where checkpoints keep the weights
+_BATCH_COUNTER = "num_batches_tracked"  # of batch norm; older files lack it
 _WHOLE_SHARE = 0.9  # of the file's tensors, or else of those of the part of the network that they go to
 _CHANCE_SHARE = 0.5  # of the file's tensors: fewer may fit by chance
 
 
 def weights_file(source: str) -> Path:
+    """Return the file that `first_weights` names, downloaded first if it is on the hub."""
     if source.startswith(HUB):
-        return _downloaded(source)
-    if not (path := users_path(source)).is_file():
+        return _download(source)
+    path = users_path(source)
+    if not path.is_file():
         raise InputError(f"first_weights: {path} is no file. For a model on the hub, write {HUB}owner/name.")
     return path
 
 
 def load_first_weights(network: nn.Module, source: str, classes: int) -> str:
-    """Set the tensors that `source` has. Returns a sentence on what was set, which names no path.
+    """Load the tensors of `source` that fit the network. Return a sentence on what was set, which names no path.
 
-    Names may differ by what comes before them, as a backbone's do from those of the network around it.
+    Names may differ by a prefix, as a backbone's do from those of the network around it.
     """
-    given, own = _read(weights_file(source)), network.state_dict()
-    dropped, added = _prefixes(given, own, source)
-    moved = {added + name[len(dropped) :]: tensor for name, tensor in given.items() if name.startswith(dropped)}
-    fitting = {name: tensor for name, tensor in moved.items() if name in own and own[name].shape == tensor.shape}
-    new_head = [name for name in moved if name in own and _differs_in_classes(own[name], moved[name], classes)]
-    unused = [name for name in given if not name.startswith(dropped) or added + name[len(dropped) :] not in fitting]
-    places = [name for name in own if name.startswith(added) and _is_learnt(name)]
-    is_whole = len(fitting) + len(new_head) >= _WHOLE_SHARE * min(len(given), len(places))
-    misshapen = [name for name in moved if name in own and name not in fitting and name not in new_head]
+    given = _read_tensors(weights_file(source))
+    own = network.state_dict()
+    old_prefix, new_prefix = _match_prefixes(given, own, source)
+    fitting = {}
+    unused = []
+    misshapen = []
+    head_tensors = 0  # which differ only in the number of classes
+    for given_name, tensor in given.items():
+        name = new_prefix + given_name.removeprefix(old_prefix)
+        has_place = given_name.startswith(old_prefix) and name in own
+        if has_place and own[name].shape == tensor.shape:
+            fitting[name] = tensor
+            continue
+        unused.append(given_name)
+        if has_place and _differs_in_classes(own[name], tensor, classes):
+            head_tensors += 1
+        elif has_place:
+            misshapen.append(name)
+
+    places = [name for name in own if name.startswith(new_prefix) and not name.endswith(_BATCH_COUNTER)]
+    is_whole = len(fitting) + head_tensors >= _WHOLE_SHARE * min(len(given), len(places))
     if len(fitting) < _CHANCE_SHARE * len(given) or not is_whole:
         cause = f"Shapes differ in {some(misshapen, 3)}" if misshapen else f"It has no place for {some(unused, 3)}"
         raise InputError(
@@ -50,84 +65,86 @@ def load_first_weights(network: nn.Module, source: str, classes: int) -> str:
             "Check the network's size, or load the weights in its builder."
         )
     network.load_state_dict(fitting, strict=False)
-    parameters = dict(network.named_parameters())
-    total = sum(weight.numel() for weight in parameters.values())
-    share = sum(parameters[name].numel() for name in fitting if name in parameters) / max(1, total)
+
+    sizes = {name: weight.numel() for name, weight in network.named_parameters()}
+    share = sum(sizes.get(name, 0) for name in fitting) / max(1, sum(sizes.values()))
     origin = source if source.startswith(HUB) else "a file"
-    where = f", under {added[:-1]}" if added else ""
+    where = f", under {new_prefix[:-1]}" if new_prefix else ""
     left = f" Not used: {some(unused, 3)}." if unused else ""
     return f"First weights from {origin} set {len(fitting)} tensors{where}: {share:.1%} of the parameters.{left}"
 
 
-def _prefixes(given: Mapping[str, Tensor], own: Mapping[str, Tensor], source: str) -> tuple[str, str]:
-    """What to drop from the front of the file's names, and what to put there, so that the most of them fit."""
-    places = defaultdict(list)
+def _match_prefixes(given: Mapping[str, Tensor], own: Mapping[str, Tensor], source: str) -> tuple[str, str]:
+    """Find the prefix to drop from the file's names, and the one to add, with which the most tensors fit."""
+    own_prefixes = defaultdict(list)
     for name, tensor in own.items():
-        for start, rest in _cuts(name):
-            places[rest, tensor.shape].append(start)
-    votes = Counter(
-        (dropped, added)
-        for name, tensor in given.items()
-        for dropped, rest in _cuts(name)
-        for added in places[rest, tensor.shape]
-    )
+        for prefix, rest in _cuts(name):
+            own_prefixes[rest, tensor.shape].append(prefix)
+    votes: Counter[tuple[str, str]] = Counter()
+    for name, tensor in given.items():
+        for old, rest in _cuts(name):
+            votes.update((old, new) for new in own_prefixes[rest, tensor.shape])
     most = max(votes.values(), default=0)
     if votes["", ""] == most or given.keys() <= own.keys():
         return "", ""
-    best = sorted((pair for pair in votes if votes[pair] == most), key=lambda pair: len(pair[0] + pair[1]))
-    dropped, added = best[0]
-    # A longer pair may say the same: both go on with the same words.
-    rivals = [pair for pair in best if pair != (dropped + pair[0][len(dropped) :], added + pair[0][len(dropped) :])]
-    if rivals and most > _CHANCE_SHARE * len(given):
-        readings = " and ".join(f"'{old}*' as '{new}*'" for old, new in (best[0], rivals[0]))
+
+    tied = sorted((pair for pair in votes if votes[pair] == most), key=lambda pair: len("".join(pair)))
+    old, new = tied[0]
+    for other_old, other_new in tied:
+        rest = other_old[len(old) :]
+        if other_old == old + rest and other_new == new + rest:  # a longer way to say the same
+            continue
+        if most <= _CHANCE_SHARE * len(given):
+            return "", ""
         raise InputError(
-            f"first_weights: {source} fits the network in more than one way: {readings}. Load it in the builder."
+            f"first_weights: {source} fits the network in more than one way: '{old}*' as '{new}*' and "
+            f"'{other_old}*' as '{other_new}*'. Load it in the builder."
         )
-    return ("", "") if rivals else (dropped, added)
+    return old, new
 
 
 def _cuts(name: str) -> list[tuple[str, str]]:
-    return [(name[:at], name[at:]) for at in range(len(name)) if at == 0 or name[at - 1] == "."]
+    """List the ways to cut a name into a prefix and a rest, at its start or after a dot."""
+    return [(name[:end], name[end:]) for end in range(len(name)) if end == 0 or name[end - 1] == "."]
 
 
 def _differs_in_classes(own: Tensor, given: Tensor, classes: int) -> bool:
+    """Tell whether two shapes differ only in the dimension that counts the classes."""
     changed = [ours for ours, theirs in zip(own.shape, given.shape, strict=False) if ours != theirs]
     return own.ndim == given.ndim and changed == [classes]
 
 
-def _is_learnt(name: str) -> bool:
-    return not name.endswith("num_batches_tracked")  # older files lack it
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    """Never by unpickling objects, which could run any code."""
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    """Read a safetensors or torch file. Objects are never unpickled, since that could run any code."""
     content: Any
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # the hub's cache keeps files under names with no ending
     try:
         if is_safetensors:
-            content = _optional("safetensors.torch", "safetensors").load_file(path)
+            content = _import_optional("safetensors.torch").load_file(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except InputError:
         raise
     except Exception as error:  # each reader has errors of its own for a damaged file
-        objects = " It may hold more than tensors." * isinstance(error, pickle.UnpicklingError)
+        hint = " It may hold more than tensors." if isinstance(error, pickle.UnpicklingError) else ""
         raise InputError(
-            f"first_weights: {path} cannot be read as weights.{objects} Give a safetensors file, or one saved with "
+            f"first_weights: {path} cannot be read as weights.{hint} Give a safetensors file, or one saved with "
             "torch.save(network.state_dict(), FILE)."
         ) from None
     content = content if isinstance(content, Mapping) else {}
-    content = next((content[name] for name in _HOLDERS if isinstance(content.get(name), Mapping)), content)
+    content = next((content[name] for name in _WEIGHTS_KEYS if isinstance(content.get(name), Mapping)), content)
     tensors = {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
     if not tensors:
         raise InputError(f"first_weights: {path} holds no named tensors. Save network.state_dict() in it.")
-    return {name: tensor for name, tensor in tensors.items() if _is_learnt(name)}
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith(_BATCH_COUNTER)}
 
 
 @cache
-def _downloaded(source: str) -> Path:
-    hub, parts = _optional("huggingface_hub", "huggingface_hub"), HUB_NAME.fullmatch(source)
+def _download(source: str) -> Path:
+    """Fetch a file from the Hugging Face hub, through its cache."""
+    hub = _import_optional("huggingface_hub")
+    parts = HUB_NAME.fullmatch(source)
     assert parts
     file = parts["file"] or _HUB_FILE
     try:
@@ -139,8 +156,10 @@ def _downloaded(source: str) -> Path:
         ) from None
 
 
-def _optional(module: str, package: str) -> Any:
+def _import_optional(module: str) -> Any:
+    """Import a module that only `first_weights` needs, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:
+        package = module.partition(".")[0]
         raise InputError(f"first_weights needs {package} where the network trains: pip install {package}") from None

@@ -22,11 +22,11 @@ _DRAWS = (
     torch.bernoulli, torch.normal, torch.multinomial, torch.poisson, Tensor.bernoulli, Tensor.multinomial,
     Tensor.bernoulli_, Tensor.uniform_, Tensor.normal_, Tensor.random_, Tensor.exponential_, Tensor.log_normal_,
 )  # fmt: skip
-_DRAWS_A_SEED = 1000  # a loop that draws until it is content must end
+_DRAWS_PER_SEED = 1000  # then the seed changes, so that a loop which draws until it is content ends
 
 
 def seed_all(seed: int) -> None:
-    """A user's network may draw from any of these."""
+    """Seed torch, Python and NumPy, since a user's network may draw from any of them."""
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
@@ -34,8 +34,9 @@ def seed_all(seed: int) -> None:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The host's generators start from `seed`, and are afterwards as they were."""
-    before = random.getstate(), np.random.get_state()
+    """Seed the host's generators for this block, and restore them afterwards."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -43,19 +44,20 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.seed(seed)
             yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def generator_states() -> object:
-    """Unequal once anything has been drawn on the host."""
+    """Return the state of the host's generators, which differs once anything has been drawn."""
     _, words, position, *_ = np.random.get_state()
     return torch.get_rng_state().tolist(), random.getstate(), list(words), position
 
 
 class FixedDraws(TorchFunctionMode):
-    """Dropout drops nothing, and any other draw is made on the host, the same for every device, type and layout.
+    """Makes a forward pass the same on every device, for the parity check.
 
+    Dropout drops nothing, and any other random draw is made on the host, whatever its device, type and layout.
     Each draw starts from one seed, whose first number is near a half. So a layer that is skipped by a chance of
     less than that is always run, and a wrong kernel cannot hide in it.
     """
@@ -71,27 +73,30 @@ class FixedDraws(TorchFunctionMode):
         if func in _DRAWS:
             return self._draw(func, args, kwargs)
         if func in _ATTENTIONS:
-            if len(args) > (at := _ATTENTIONS[func]):
-                args = (*args[:at], 0.0, *args[at + 1 :])
+            place = _ATTENTIONS[func]
+            if len(args) > place:
+                args = (*args[:place], 0.0, *args[place + 1 :])
             else:
                 kwargs = kwargs | {"dropout_p": 0.0}
         return func(*args, **kwargs)
 
     @torch.compiler.disable
     def _draw(self, func: Callable[..., Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """Make a draw on the host, and return it on the device and in the type that the caller expects."""
         like = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), torch.zeros(()))
         left_out = ("device", "dtype", "generator", "memory_format")
-        options = {name: _plain(value) for name, value in kwargs.items() if name not in left_out}
+        options = {name: _on_host(value) for name, value in kwargs.items() if name not in left_out}
         with torch.random.fork_rng(devices=[]), torch._C.DisableTorchFunction():
-            torch.default_generator.manual_seed(self._draws // _DRAWS_A_SEED)
-            drawn = func(*map(_plain, args), **options)
+            torch.default_generator.manual_seed(self._draws // _DRAWS_PER_SEED)
+            drawn = func(*map(_on_host, args), **options)
         self._draws += 1
         dtype = kwargs.get("dtype") or (like.dtype if drawn.is_floating_point() else drawn.dtype)
         drawn = drawn.to(kwargs.get("device") or like.device, dtype)
         return args[0].copy_(drawn) if func.__name__.endswith("_") else drawn
 
 
-def _plain(value: Any) -> Any:
+def _on_host(value: Any) -> Any:
+    """Copy a tensor to the host, contiguous and in float32. Other values pass through."""
     if not isinstance(value, Tensor):
         return value
     copied = value.detach().cpu().clone(memory_format=torch.contiguous_format)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from segbench_lib.errors import InputError
 
-IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)
+IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)  # the means, then the standard deviations
 _MAIN = ("out", "logits")
 _AUXILIARY = ("aux", "aux_logits", "auxiliary_logits")
 
@@ -32,28 +32,34 @@ class Segmenter(nn.Module):
             self.register_buffer(name, levels, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the main logits, at the images' size."""
         return enlarged(self.heads(images)[0], images)
 
     def heads(self, images: Tensor) -> list[Tensor]:
-        """The logits and then those of any auxiliary heads, at the sizes that the network gives them."""
+        """Return the main logits and then those of any auxiliary heads, at the sizes that the network gives them."""
         if self.mean is not None and self.deviation is not None:
             images = (images - self.mean) / self.deviation
         return _heads(self.network(images))
 
 
 def enlarged(logits: Tensor, images: Tensor) -> Tensor:
+    """Upsample logits to the images' size, if they are smaller."""
     if logits.shape[2:] == images.shape[2:]:
         return logits
     return F.interpolate(logits, images.shape[2:], mode="bilinear")
 
 
 def _heads(output: Any) -> list[Tensor]:
+    """Find the logits in what a network returns: a tensor, a tuple, a mapping or an object with fields."""
     if isinstance(output, Tensor):
         return [output]
-    main, auxiliary = _named(output, _MAIN), _named(output, _AUXILIARY)
+    main = _first_field(output, _MAIN)
     if main is None and isinstance(output, tuple | list) and output:
         main = output[0]
-    heads = [main, *(auxiliary if isinstance(auxiliary, tuple | list) else [] if auxiliary is None else [auxiliary])]
+    heads = [main]
+    auxiliary = _first_field(output, _AUXILIARY)
+    if auxiliary is not None:
+        heads += auxiliary if isinstance(auxiliary, tuple | list) else [auxiliary]
     if not all(isinstance(head, Tensor) for head in heads):
         names = f" with {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
         raise InputError(
@@ -63,7 +69,8 @@ def _heads(output: Any) -> list[Tensor]:
     return heads
 
 
-def _named(output: Any, names: tuple[str, ...]) -> Any:
+def _first_field(output: Any, names: tuple[str, ...]) -> Any:
+    """Return the first of some keys or attributes that an output has, or None."""
     for name in names:
         value = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
         if value is not None:

@@ -10,16 +10,19 @@ LEVELS = 5
 
 
 class UNet(nn.Module):
+    """The study's UNet: five levels, with batch norm and transposed convolutions."""
+
     def __init__(self, classes: int, width: int = 64):
         super().__init__()
         widths = [width * 2**level for level in range(LEVELS)]
         self.down = nn.ModuleList(map(block, [3, *widths], widths))
-        self.up = nn.ModuleList(Up(2 * wide, wide) for wide in widths[-2::-1])
-        self.merge = nn.ModuleList(block(2 * wide, wide) for wide in widths[-2::-1])
+        self.up = nn.ModuleList(Up(2 * channels, channels) for channels in widths[-2::-1])
+        self.merge = nn.ModuleList(block(2 * channels, channels) for channels in widths[-2::-1])
         self.head = Head(width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        features, skips = self.down[0](_halvable(images)), []
+        features = self.down[0](_halvable(images))
+        skips = []
         for down in self.down[1:]:
             skips.append(features)
             features = down(F.max_pool2d(features, 2))
@@ -29,35 +32,39 @@ class UNet(nn.Module):
 
 
 class UNetPlusPlus(nn.Module):
-    """Nested skip paths, without deep supervision."""
+    """A UNet with nested skip paths, without deep supervision."""
 
     def __init__(self, classes: int, width: int = 32):
         super().__init__()
         widths = [width * 2**level for level in range(LEVELS)]
         self.down = nn.ModuleList(map(block, [3, *widths], widths))
-        self.up, self.merge = nn.ModuleDict(), nn.ModuleDict()
-        for level, wide in enumerate(widths):
+        self.up = nn.ModuleDict()
+        self.merge = nn.ModuleDict()
+        for level, channels in enumerate(widths):
             for column in range(1, LEVELS - level):
-                self.up[f"{level}_{column}"] = Up(2 * wide, wide)
-                self.merge[f"{level}_{column}"] = block((column + 1) * wide, wide)
+                self.up[f"{level}_{column}"] = Up(2 * channels, channels)
+                self.merge[f"{level}_{column}"] = block((column + 1) * channels, channels)
         self.head = Head(width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        rows: list[list[Tensor]] = []
+        rows: list[list[Tensor]] = []  # the outputs at each level so far, from the encoder's rightwards
         for depth, down in enumerate(self.down):
-            rows.append([down(F.max_pool2d(rows[-1][0], 2) if rows else _halvable(images))])
+            features = F.max_pool2d(rows[-1][0], 2) if rows else _halvable(images)
+            rows.append([down(features)])
             for level in reversed(range(depth)):
                 node = f"{level}_{depth - level}"
-                rows[level].append(self.merge[node](torch.cat([self.up[node](rows[level + 1][-1]), *rows[level]], 1)))
+                from_below = self.up[node](rows[level + 1][-1])
+                rows[level].append(self.merge[node](torch.cat([from_below, *rows[level]], 1)))
         return _cropped(self.head(rows[0][-1]), images)
 
 
 def _halvable(images: Tensor) -> Tensor:
-    """Padded until every level can halve it. Training crops already are, and pass through untouched."""
+    """Pad images until every level can halve them. Training crops pass through untouched."""
     rows, columns = (-side % 2 ** (LEVELS - 1) for side in images.shape[2:])
     return F.pad(images, (0, columns, 0, rows), "replicate") if rows or columns else images
 
 
 def _cropped(logits: Tensor, images: Tensor) -> Tensor:
+    """Cut the padding of `_halvable` off the logits."""
     height, width = images.shape[2:]
     return logits if logits.shape[2:] == (height, width) else logits[:, :, :height, :width]

@@ -1,4 +1,4 @@
-"""Importing a user's builder or loss, as its files are now."""
+"""Importing a user's own network or loss, and importing it again after its files were edited."""
 
 import importlib
 import sys
@@ -19,15 +19,15 @@ _refreshed_at_s: dict[str, float] = {}
 
 
 def import_function(setting: str, name: str) -> Callable[..., Any]:
-    """The user's `package.module:function` that `setting` names."""
+    """Import the user's `package.module:function`. `setting` is named in any refusal."""
     module, _, attribute = name.partition(":")
     if str(project_folder()) not in sys.path:
         sys.path.insert(0, str(project_folder()))
     try:
         function = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError) as error:
-        lacking = (error.name or "") if isinstance(error, ModuleNotFoundError) else module
-        is_library = lacking.partition(".")[0] != module.partition(".")[0]
+        missing = (error.name or "") if isinstance(error, ModuleNotFoundError) else module
+        is_library = missing.partition(".")[0] != module.partition(".")[0]
         remedy = "Install it where the network trains." if is_library else _WHERE_MODULES_LIE
         raise InputError(f"Cannot load {setting}={name}: {error}. {remedy}") from None
     if not callable(function):
@@ -41,9 +41,9 @@ def refresh_code(*names: str) -> None:
     Call it before a piece of work and not during one, whose key stands for the code that it began with.
     """
     for name in names:
-        files, now_s = {path.resolve() for path in _sources(name)}, time.time()
+        files = {path.resolve() for path in _sources(name)}
         since_s = _refreshed_at_s.get(name) or psutil.Process().create_time()
-        _refreshed_at_s[name] = now_s
+        _refreshed_at_s[name] = time.time()
         # A file's date comes from a coarser clock.
         if not any(path.stat().st_ctime > since_s - _DATE_SLACK_S for path in files):
             continue
@@ -56,9 +56,10 @@ def refresh_code(*names: str) -> None:
 
 
 def source_digest(name: str) -> str:
-    """Of the code behind a model, wherever it lies, and without the weights that it may load."""
+    """Hash the code behind a model, wherever it lies, without the weights that it may load."""
     return digest(sorted(_sources(name).values()))
 
 
 def _sources(name: str) -> dict[Path, str]:
+    """Return the Python files behind a model, each with a digest of its content."""
     return {path: content for path, content in model_files(name).items() if path.suffix == ".py"}

@@ -281,7 +281,7 @@ def test_an_intel_card_sums_its_readings_of_power(card, monkeypatch):
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """A host with no card, whose tools, bus and build of torch a test then sets."""
-    for key in (*Rocm.hiding, *Xpu.hiding):
+    for key in (*Rocm.visibility_variables, *Xpu.visibility_variables):
         monkeypatch.delenv(key, raising=False)
     for build in ("cuda", "hip", "xpu"):
         monkeypatch.setattr(torch.version, build, None, raising=False)
