@@ -71,7 +71,7 @@ def format_inspection(found: dict[str, Any]) -> str:
         *found["notes"],
         "",
     ]
-    # Two format strings do for this table. pandas would double the time of the command.
+    # Two format strings do for this table, and pandas is slow to import.
     rows = [*found["classes"], {"name": "(ignored)", "value": "", "pixels": found["ignored_pixels"]}]
     total = sum(row["pixels"] for row in rows)
     width = max(len(row["name"]) for row in rows)

@@ -36,7 +36,7 @@ def to_class_ids(indices: bytes, values: Iterable[MaskValue], spec: ClassSpec) -
     detect/classes.py decides which value is which class.
     """
     class_ids = bytes(spec.class_ids.get(value, IGNORE) for value in values)
-    return indices.translate(class_ids.ljust(256, b"\0"))  # several times faster than NumPy's indexing
+    return indices.translate(class_ids.ljust(256, b"\0"))
 
 
 def resize_labels(labels: np.ndarray, size: Size) -> np.ndarray:

@@ -34,6 +34,7 @@ class Labels(ABC):
     """One frame's labels, not yet read. Each label format in `formats/` is a subclass.
 
     Its repr is part of the store's cache key, so its fields must hold all that `read` uses besides its files.
+    Renaming a subclass or a field has every user's frames decoded again.
     """
 
     file: str

@@ -116,7 +116,7 @@ def _cache_key(layout: Layout, tables: list[ClassTable], params: DataSettings) -
     root = str(layout.root)
     files = dict.fromkeys(name for pair in layout.pairs for name in (pair.image, *pair.labels.files))
     try:
-        stats = [os.stat(f"{root}/{name}") for name in files]  # noqa: PTH116 (several times faster than pathlib)
+        stats = [os.stat(f"{root}/{name}") for name in files]  # noqa: PTH116 (pathlib is slow for so many files)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     pairs = [digest(repr(pair)) for pair in layout.pairs]
