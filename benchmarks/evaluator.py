@@ -15,8 +15,8 @@ from scipy import stats
 from surfaces import Surface
 from tuning import FIRST_FRESH, new_search, search
 
-from segbench_lib.records import _judging
-from segbench_lib.tuning import _sensitivity
+from segbench_lib.records import trials as judging
+from segbench_lib.tuning import importance
 
 
 def evaluator_claims(number: int, trials: int, rule: str = "confirmed", family: str = "flat-4") -> bool:
@@ -28,13 +28,13 @@ def report_claims(number: int) -> bool:
     with (
         tempfile.TemporaryDirectory() as workdir,
         contextlib.redirect_stdout(io.StringIO()),
-        patch.object(_sensitivity, "importances", return_value=[]),  # slow, and no part of the claim
+        patch.object(importance, "importances", return_value=[]),  # slow, and no part of the claim
     ):
         study = new_search(Surface("flat-4", number), number, Path(workdir), trials=26, grid_trials=10)
         for strategy in ("grid", "bayesian", "random"):
             study.run(strategy)
         record = study.finish()
-    return _judging.is_shown(_judging.gain_over_default(record.default_judged, record.judged[record.winner], "epochs"))
+    return judging.is_shown(judging.gain_over_default(record.default_judged, record.judged[record.winner], "epochs"))
 
 
 def main() -> None:

@@ -3,17 +3,20 @@
 Each is an objective that `tuning.Search` takes in place of real training.
 """
 
+import fnmatch
 import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import record_curves
 
 from segbench_lib.records.schema import DataInfo
-from segbench_lib.records.tuning import Evaluation, Setting, TrialFailed
+from segbench_lib.records.tuning import Evaluation, Setting, Trial, TrialFailed
+from segbench_lib.tuning.store import RunSlot, TrialStore
 
 RANGES: dict[str, Any] = {
     "learning_rate": {"low": 1e-4, "high": 1e-1, "log": True},
@@ -192,3 +195,22 @@ class Table:
 
     def _point(self, settings: Mapping[str, Any]) -> tuple[float, ...]:
         return tuple(float(settings[name]) for name in self.space)
+
+
+class MemoryStore(TrialStore):
+    """Keeps one worker's trials in memory, where their files would take as long as the search."""
+
+    def __init__(self, _folder: Path | None = None):
+        self._done = {}
+
+    def slots(self, pattern: str = "*") -> list[str]:
+        return fnmatch.filter(self._done, pattern)
+
+    def finished(self, slots: Sequence[str]) -> list[Trial]:
+        return list(filter(None, map(self._done.get, slots)))
+
+    def complete(self, slots: Sequence[str], run: RunSlot) -> list[Trial]:
+        for index, slot in enumerate(slots):
+            if slot not in self._done:
+                self._done[slot] = run(index, lambda _: [])
+        return self.finished(slots)

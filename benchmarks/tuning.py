@@ -17,12 +17,10 @@ from unittest.mock import patch
 import optuna
 import pandas as pd
 from scipy import stats
-from surfaces import FAMILIES, Surface, Table
+from surfaces import FAMILIES, MemoryStore, Surface, Table
 
 from segbench_lib import params, tuning
 from segbench_lib.records.tuning import Setting, Strategy, TrialFailed
-from segbench_lib.tuning import _search
-from segbench_lib.tuning._ledger import Ledger
 
 Problem = Surface | Table
 SHARES = {"fifth": 0.2, "tenth": 0.1}
@@ -34,7 +32,7 @@ FIRST_FRESH = 4000  # lower numbers served to develop the method
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
     """A folder for one study. Its trials stay in memory, since their files would take as long as the search."""
-    with tempfile.TemporaryDirectory() as workdir, patch.object(_search, "Ledger", lambda *_: Ledger(None)):
+    with tempfile.TemporaryDirectory() as workdir, patch("segbench_lib.tuning.search.TrialStore", MemoryStore):
         yield Path(workdir)
 
 

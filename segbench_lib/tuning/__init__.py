@@ -1,5 +1,16 @@
-"""Search strategies and the evaluator, over an objective that is passed in."""
+"""Searching for the settings that reach a target mIoU soonest. docs/tuning.md explains the method.
 
-from segbench_lib.tuning._search import Search
+search.py            one study, in the steps of the tuning notebook
+objective.py         one trial's training. Only this module imports torch
+trials.py, store.py  running trials under a budget; the files through which workers share them
+space.py             the search space, and settings as points in the unit cube
+evaluator.py         the Bayesian search's outer loop: rounds, and whether a gain is real
+acquisition.py       its inner loop: what to try next, and when to prune
+surrogate.py         its model of the cost, built on gaussian_process.py
+importance.py        which settings matter
+dashboard.py         `segbench dashboard`, on the Optuna studies of journal.py
+"""
+
+from segbench_lib.tuning.search import Search
 
 __all__ = ["Search"]

@@ -22,10 +22,14 @@ BY_HAND = "explore"  # where the notebooks write
 
 
 class _Server(socketserver.ThreadingMixIn, WSGIServer):
+    """optuna-dashboard's own server can neither try another port nor let the studies refresh."""
+
     daemon_threads = True
 
 
-class _Quiet(WSGIRequestHandler):
+class _QuietHandler(WSGIRequestHandler):
+    """Prints no line for each request."""
+
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
@@ -48,6 +52,7 @@ class Studies:
                 self._add_running(heads[-1], f"{folder.name}, under way")
 
     def _add_records(self, folder: Path) -> None:
+        """Add each finished search that is new, in place of what was shown of it before."""
         for path in self._new([*folder.glob("tuning.json"), *folder.glob("imported/tuning*.json")]):
             label = folder.name if path.parent == folder else f"{folder.name}, {path.stem}"
             for name in optuna.get_all_study_names(self.storage):
@@ -56,6 +61,7 @@ class Studies:
             add_record(self.storage, f"({label})", read_record(path, TuningRecord))
 
     def _add_running(self, head_path: Path, label: str) -> None:
+        """Add the new trials of a search under way."""
         head = read_record(head_path, StudyHead)
         study = head_path.parent
         for strategy in STRATEGIES:
@@ -64,6 +70,7 @@ class Studies:
                 add_trials(self.storage, f"{strategy} ({label}, {study.name[:8]})", head, trials, None)
 
     def _new(self, paths: Iterable[Path]) -> list[Path]:
+        """Return the files that have changed since they were last seen, the oldest first."""
         stamps = {(path, _changed_at(path)) for path in paths} - self._seen
         self._seen |= stamps
         return [path for path, _ in sorted(stamps, key=lambda stamp: stamp[1])]
@@ -74,6 +81,7 @@ def _changed_at(path: Path) -> int:
 
 
 def dashboard(params: Params, port: int) -> int:
+    """Serve the profile's study and the notebook's, until interrupted."""
     folders = [params.results_folder, params.results_folder.with_name(BY_HAND)]
     patterns = ("tuning.json", "imported/tuning*.json", "tuning/*/study.json")
 
@@ -98,12 +106,12 @@ def dashboard(params: Params, port: int) -> int:
 
 
 def _listen(port: int, application: Any) -> WSGIServer:
-    """On this port, or on the next that is free."""
+    """Open a server on this port, or on the next that is free."""
     if not 0 <= port <= 65535:
         raise InputError(f"There is no port {port}. Give --port a number up to 65535.")
     for candidate in range(port, min(65536, port + PORTS_TRIED)):
         try:
-            server = make_server(HOST, candidate, application, _Server, _Quiet)
+            server = make_server(HOST, candidate, application, _Server, _QuietHandler)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise InputError(f"Cannot listen on port {candidate}: {error.strerror}. Give another --port.") from None

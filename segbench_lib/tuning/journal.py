@@ -43,7 +43,7 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 class ChoiceFirstStorage(InMemoryStorage):
-    """The dashboard asks the storage for the best trial, and Optuna's storages ignore feasibility."""
+    """A storage whose best trial is the chosen one. Optuna's own ignore feasibility when the dashboard asks."""
 
     def get_best_trial(self, study_id: int) -> FrozenTrial:
         trials = self.get_all_trials(study_id)  # the default may be kept though its own trial missed
@@ -51,6 +51,7 @@ class ChoiceFirstStorage(InMemoryStorage):
 
 
 def write_journal(path: Path, record: TuningRecord) -> None:
+    """Save a finished search in Optuna's journal format."""
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder) / path.name
         add_record(JournalStorage(JournalFileBackend(str(draft))), record.key[:8], record)
@@ -58,7 +59,7 @@ def write_journal(path: Path, record: TuningRecord) -> None:
 
 
 def add_record(storage: BaseStorage, label: str, record: TuningRecord) -> None:
-    """A study for each strategy, and one of their choices on fresh seeds, whose best trial is the winner."""
+    """Add a study for each strategy, and one of their choices on fresh seeds, whose best trial is the winner."""
     head = StudyHead(objective=record.objective, space=record.space, default=record.default)
     for name, strategy in record.strategies.items():
         add_trials(storage, f"{name} {label}", head, strategy.trials, strategy.best)
@@ -74,6 +75,7 @@ def add_record(storage: BaseStorage, label: str, record: TuningRecord) -> None:
 def add_trials(
     storage: BaseStorage, name: str, head: StudyHead, trials: Sequence[Trial], chosen: Mapping[str, Setting] | None
 ) -> None:
+    """Add trials to a study. Only those with the `chosen` settings, if there are any yet, can be its best."""
     study = _study(storage, name, head)
     for trial in trials:
         attributes = {"outcome": trial.state} | trial.model_dump(
@@ -84,6 +86,7 @@ def add_trials(
 
 
 def _study(storage: BaseStorage, name: str, head: StudyHead) -> optuna.Study:
+    """Open a study, creating it if need be."""
     sampler = optuna.samplers.RandomSampler()  # never asked, and the quickest to build
     study = optuna.create_study(storage=storage, study_name=name, sampler=sampler, load_if_exists=True)
     with warnings.catch_warnings():
@@ -100,10 +103,13 @@ def _frozen(
     attributes: dict[str, Any],
     is_chosen: bool,
 ) -> FrozenTrial:
+    """Return one trial of Optuna's for some of ours that share their settings."""
     settings = trials[0].settings
     frozen = optuna.trial.create_trial(
         params={name: settings[name] for name in head.space},
-        distributions={name: _shape(span, [head.default[name], settings[name]]) for name, span in head.space.items()},
+        distributions={
+            name: _distribution(span, [head.default[name], settings[name]]) for name, span in head.space.items()
+        },
         state=_STATES[state],
         value=cost if state == "reached" else None,
         user_attrs=attributes,
@@ -116,8 +122,8 @@ def _frozen(
     return frozen
 
 
-def _shape(span: Range, values: Sequence[Setting]) -> BaseDistribution:
-    """The range, stretched over these values, since the default may lie outside it."""
+def _distribution(span: Range, values: Sequence[Setting]) -> BaseDistribution:
+    """Return the range, widened to hold these values, since the default may lie outside it."""
     known = [value for value in (span.low, span.high, *(span.choices or ()), *values) if value is not None]
     if isinstance(known[0], str):
         return CategoricalDistribution(list(dict.fromkeys(known)))

@@ -13,7 +13,7 @@ from segbench_lib.records.schema import Failure
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 from segbench_lib.training.checkpoint import Checkpoints
-from segbench_lib.tuning._ledger import Ledger
+from segbench_lib.tuning.store import TrialStore
 
 
 def test_records_open_whole():
@@ -40,7 +40,7 @@ def test_a_checkpoint_a_study_and_a_parameter_file_open():
     state = Checkpoints(FORMATS / "checkpoint", in_background=False).latest()
     build_model("own_models:with_dropout", 20).load_state_dict(state["model"])
     assert len(state["history"]) == 1 and state["optimizer"]["state"]
-    assert Ledger(FORMATS / "study").finished(["grid-0"])[0].purpose == "search"
+    assert TrialStore(FORMATS / "study").finished(["grid-0"])[0].purpose == "search"
     assert params.load(FORMATS / "tuned.yaml").name == "smoke-tuned"
 
 

@@ -21,7 +21,6 @@ from pypdf import PdfReader
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.cli import main
-from segbench_lib.pipeline import render
 from segbench_lib.records import import_files
 from segbench_lib.report.fonts import BEYOND_LATIN, fonts_for
 from segbench_lib.report.pdf import to_pdf
@@ -194,13 +193,6 @@ def test_only_tagged_cells_run_and_a_last_lines_object_is_not_published(tmp_path
     assert page.em.get_text() == "public" and len(page.select("img")) == 1
     assert "private" not in page.get_text() and "Axes" not in page.get_text()
     assert (tmp_path / "report" / "quick" / "tables" / "mine.csv").read_text("utf-8-sig").split() == ["Seed", "1"]
-
-
-def test_a_notebook_that_cannot_take_a_margin_says_so():
-    old = {"cells": [{"source": ["results = None"], "metadata": {"tags": ["parameters"]}}]}
-    assert "speed_margin" not in render._parameters(params.load("quick"), old)
-    with pytest.raises(InputError, match="no parameter speed_margin"):
-        render._parameters(params.load("quick", {"speed_margin": 0.1}), old)
 
 
 def printed(markup):

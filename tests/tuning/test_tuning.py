@@ -11,21 +11,23 @@ import optuna
 import pytest
 from helpers import FORMATS, read
 from scipy import stats
-from segbench_lib.records._result import Load
-from segbench_lib.records._tuning import Evaluation, Range, Trial, TrialFailed
+from surfaces import MemoryStore
 
 from segbench_lib import InputError, params, tuning
 from segbench_lib.files import write_json
 from segbench_lib.params.tune import Tune
-from segbench_lib.records import _judging
-from segbench_lib.tuning import _sensitivity, _space
-from segbench_lib.tuning._ledger import Ledger
-from segbench_lib.tuning._trials import Bench, Plan
+from segbench_lib.records import trials as judging
+from segbench_lib.records.schema import Load
+from segbench_lib.records.tuning import Evaluation, Range, Trial, TrialFailed
+from segbench_lib.tuning import importance
+from segbench_lib.tuning import space as spaces
+from segbench_lib.tuning.store import TrialStore
+from segbench_lib.tuning.trials import TrialPlan, TrialRunner
 
 
 @pytest.fixture(autouse=True)
 def few_resamples(monkeypatch):
-    monkeypatch.setattr(_sensitivity, "RESAMPLES", 3)
+    monkeypatch.setattr(importance, "RESAMPLES", 3)
 
 
 class Made:
@@ -72,10 +74,10 @@ def test_costs_by_hand():
     def train(settings, seed):
         return (Evaluation(e, e, settings["pace"] * e, 3 + e) for e in range(1, settings["epochs"] + 1))
 
-    bench = Bench(train, Ledger(None), Tune(), max_epochs=4, target=0.5)
-    plans = [Plan({"pace": pace}) for pace in (0.2, 0.1, 0.11)]
-    plans.append(Plan({"pace": 0.1}, hopeless_cost=lambda so_far: 7 if so_far.epochs == 2 else None))
-    hit, far, near, pruned = bench.run("a", 4, lambda number, _: plans[number])
+    runner = TrialRunner(train, MemoryStore(), Tune(), max_epochs=4, target=0.5)
+    plans = [TrialPlan({"pace": pace}) for pace in (0.2, 0.1, 0.11)]
+    plans.append(TrialPlan({"pace": 0.1}, prune=lambda so_far: 7 if so_far.epochs == 2 else None))
+    hit, far, near, pruned = runner.run("a", 4, lambda number, _: plans[number])
     assert (hit.state, hit.cost, hit.device_s) == ("reached", pytest.approx(2.5), 6)
     assert far.state == near.state == "missed" and 4 < near.cost < far.cost
     assert (pruned.state, pruned.epochs, pruned.device_s, pruned.cost) == ("pruned", 2, 5, 7)
@@ -147,8 +149,8 @@ def test_a_trial_under_way_elsewhere_counts_against_the_budget(tmp_path):
         return (Evaluation(e, e, 0, 10 * e) for e in range(1, 101))
 
     write_json(tmp_path / "running" / "a-7.json", {"lost_s": 0, "spent_s": 60})
-    bench = Bench(train, Ledger(tmp_path), Tune(), max_epochs=100, target=0.5)
-    (found,) = bench.run("a", 1, lambda *_: Plan({}), budget_s=120)
+    runner = TrialRunner(train, TrialStore(tmp_path), Tune(), max_epochs=100, target=0.5)
+    (found,) = runner.run("a", 1, lambda *_: TrialPlan({}), budget_s=120)
     assert found.device_s == 40 and found.detail == "the budget ran out" and found.cost is None
 
 
@@ -167,7 +169,7 @@ def outcome(record):
 
 def interrupted(call, after_lines):
     """Whether `call` was cut off, by a KeyboardInterrupt between two lines of the code that keeps a study."""
-    files = ("_search.py", "_ledger.py", "_trials.py", "_evaluator.py", "files.py", "_folder.py")
+    files = ("search.py", "store.py", "trials.py", "evaluator.py", "files.py")
 
     def trace(frame, event, argument):
         nonlocal after_lines
@@ -210,7 +212,7 @@ def test_any_call_can_be_interrupted_anywhere(generated, tmp_path, seed):
 
 
 def test_finishing_completes_what_was_begun_and_names_the_rest(generated, tmp_path, capsys):
-    assert interrupted(lambda: new_search(Made(generated.info), tmp_path).run("grid"), 600)
+    assert interrupted(lambda: new_search(Made(generated.info), tmp_path).run("grid"), 900)
     assert 0 < len(list(tmp_path.rglob("trials/grid-*"))) < 9
     record = new_search(Made(generated.info), tmp_path).finish()
     assert list(record.strategies) == ["grid"] and len(record.strategies["grid"].trials) == 9
@@ -268,7 +270,7 @@ def test_a_space_that_cannot_be_trained_is_refused_before_any_trial(generated, t
 def test_odd_studies_end_in_a_winner_inside_the_ranges(generated, tmp_path, overrides):
     record = search(generated.info, tmp_path, **{"tune.trials": 10, "tune.grid_trials": 3} | overrides)
     tried = [found for strategy in record.strategies.values() for found in strategy.trials]
-    inside = [_space.OUTSIDE not in _space.place_of(record.space, found.settings) for found in tried]
+    inside = [spaces.OUTSIDE not in spaces.encode(record.space, found.settings) for found in tried]
     assert all(is_inside or found.settings == record.default for is_inside, found in zip(inside, tried, strict=True))
     winner = params.load(tmp_path / "executed/quick/tuned.yaml")
     assert winner.learning_rate == record.judged[record.winner][0].settings["learning_rate"]
@@ -283,14 +285,14 @@ def test_the_winner_has_the_lowest_figure_of_those_that_mostly_reach_the_target(
         "random": [trial(1), trial(1, "missed"), trial(1, "missed")],
         "bayesian": [trial(1), trial(1), trial(1, "failed")],
     }
-    assert [_judging.typical_cost(trials, "epochs") for trials in judged.values()] == [
+    assert [judging.typical_cost(trials, "epochs") for trials in judged.values()] == [
         pytest.approx(4),
         pytest.approx(3),
         pytest.approx(1),
         None,
     ]
-    assert _judging.pick_winner(judged, "epochs") == "grid"
-    assert _judging.pick_winner(judged | {"grid": judged["default"]}, "epochs") == "default"
+    assert judging.pick_winner(judged, "epochs") == "grid"
+    assert judging.pick_winner(judged | {"grid": judged["default"]}, "epochs") == "default"
 
 
 def test_a_gain_has_students_interval_and_none_against_itself():
@@ -299,21 +301,21 @@ def test_a_gain_has_students_interval_and_none_against_itself():
     logs = [[math.log(found.cost) for found in side] for side in (chosen, default)]
     low, high = stats.ttest_ind(*logs).confidence_interval()
     expected = 1 - (227.5 / 990) ** (1 / 3), 1 - math.exp(high), 1 - math.exp(low)
-    assert _judging.gain_over_default(default, chosen, "epochs") == pytest.approx(expected)
-    assert _judging.gain_over_default(default, default, "epochs") is None
-    assert _judging.gain_over_default(default, [*chosen[:2], trial(1, "missed")], "epochs") is None
+    assert judging.gain_over_default(default, chosen, "epochs") == pytest.approx(expected)
+    assert judging.gain_over_default(default, default, "epochs") is None
+    assert judging.gain_over_default(default, [*chosen[:2], trial(1, "missed")], "epochs") is None
 
 
-def test_sensitivity_finds_what_was_planted(monkeypatch):
-    monkeypatch.setattr(_sensitivity, "RESAMPLES", 30)
+def test_importance_finds_what_was_planted(monkeypatch):
+    monkeypatch.setattr(importance, "RESAMPLES", 30)
     space = {name: Range(low=0, high=1) for name in ("momentum", "warmup_epochs", "weight_decay")}
-    points = [_space.draw(space, seed) for seed in range(60)]
-    first, second, _ = _sensitivity.importances(space, [trial(1 + 5 * point["momentum"], **point) for point in points])
+    points = [spaces.random_settings(space, seed) for seed in range(60)]
+    first, second, _ = importance.importances(space, [trial(1 + 5 * point["momentum"], **point) for point in points])
     assert first.setting == "momentum" and first.low > second.high
     crossed = [trial(math.exp((point["momentum"] - 0.5) * (point["weight_decay"] - 0.5)), **point) for point in points]
-    top, other, _ = _sensitivity.interactions(space, crossed)
+    top, other, _ = importance.interactions(space, crossed)
     assert top.settings == ("momentum", "weight_decay") and top.share > 0.8 > 0.1 > other.share
-    assert _sensitivity.importances(space, [trial(1, **point) for point in points]) == []
+    assert importance.importances(space, [trial(1, **point) for point in points]) == []
 
 
 @pytest.mark.parametrize(("model", "detail"), [("diverging", "diverged"), ("greedy", "out of memory")])
@@ -356,10 +358,10 @@ def test_a_disturbed_fresh_seed_is_trained_again(generated, tmp_path, count, cos
 
 
 def test_the_real_objective_keeps_the_signs_of_each_whole_epoch(cpu, generated, monkeypatch):
-    from segbench_lib import _load, training
+    from segbench_lib import interference, training
 
     readings = iter([["steal time"], [], [], ["run-queue delay"], [], [], [], []])
-    monkeypatch.setattr(_load.LoadWatch, "stop", lambda _: Load(signs=next(readings)))
+    monkeypatch.setattr(interference.InterferenceWatch, "stop", lambda _: Load(signs=next(readings)))
     objective = training.Objective(cpu, generated, params.load("smoke", {"epochs": 3}))
     seen = [objective.signs for _ in objective({}, 1)]
     assert seen == [["steal time"], [], [], *3 * [["run-queue delay"]]]

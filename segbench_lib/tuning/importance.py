@@ -10,8 +10,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
 from segbench_lib.records import Importance, Interaction, Trial
-from segbench_lib.tuning import _space
-from segbench_lib.tuning._trials import OUT_OF_TIME
+from segbench_lib.tuning.space import OUTSIDE, Space, coordinate, coordinates_of, encode, is_categorical
+from segbench_lib.tuning.trials import OUT_OF_TIME
 
 LEAST_TRIALS = 10
 RESAMPLES = 100
@@ -20,22 +20,20 @@ _RIDGE = 0.1
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
-def searched(space: _space.Space, trials: Sequence[Trial]) -> list[Trial]:
-    """The trials that say something about the space."""
+def search_trials(space: Space, trials: Sequence[Trial]) -> list[Trial]:
+    """Keep the trials that say something about the space."""
     return [
         trial
         for trial in trials
-        if trial.purpose == "search"
-        and trial.detail != OUT_OF_TIME
-        and _space.OUTSIDE not in _space.place_of(space, trial.settings)
+        if trial.purpose == "search" and trial.detail != OUT_OF_TIME and OUTSIDE not in encode(space, trial.settings)
     ]
 
 
-def importances(space: _space.Space, trials: Sequence[Trial]) -> list[Importance]:
-    """Optuna's PED-ANOVA shares, with 95% bootstrap intervals over the trials."""
+def importances(space: Space, trials: Sequence[Trial]) -> list[Importance]:
+    """Return Optuna's PED-ANOVA shares, with 95% bootstrap intervals over the trials."""
     if not _is_informative(trials):
         return []
-    random = np.random.default_rng(0)
+    generator = np.random.default_rng(0)
     frozen = _for_optuna(space, trials)
 
     def shares(sample: Sequence[optuna.trial.FrozenTrial]) -> list[float]:
@@ -47,9 +45,8 @@ def importances(space: _space.Space, trials: Sequence[Trial]) -> list[Importance
             found = optuna.importance.get_param_importances(study, evaluator=evaluator)
         return [min(1.0, found.get(name, 0.0)) for name in space]
 
-    resampled = [
-        shares([frozen[at] for at in random.integers(len(trials), size=len(trials))]) for _ in range(RESAMPLES)
-    ]
+    resamples = [generator.integers(len(trials), size=len(trials)) for _ in range(RESAMPLES)]
+    resampled = [shares([frozen[at] for at in resample]) for resample in resamples]
     lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0)
     found = [
         Importance(setting=name, share=share, low=min(low, share), high=max(high, share))
@@ -58,56 +55,59 @@ def importances(space: _space.Space, trials: Sequence[Trial]) -> list[Importance
     return sorted(found, key=lambda importance: -importance.share)
 
 
-def interactions(space: _space.Space, trials: Sequence[Trial]) -> list[Interaction]:
-    """The share of the variance in log cost that a pair's product explains, on trials left out of the fit."""
+def interactions(space: Space, trials: Sequence[Trial]) -> list[Interaction]:
+    """Return the share of the variance in log cost that each pair's product explains, on held-out trials."""
     if not _is_informative(trials):
         return []
     costs = np.array(_log_costs(trials))
     terms = {}
     for name, span in space.items():
         values = [trial.settings[name] for trial in trials]
-        if _space.is_unordered(span):
+        if is_categorical(span):
             columns = np.array([[value == choice for choice in span.choices or ()] for value in values], float)
         else:
-            columns = np.array([[2 * _space.share_of(span, value)] for value in values])
+            columns = np.array([[2 * coordinate(span, value)] for value in values])
         terms[name] = columns - columns.mean(0)
-    alone = np.hstack([np.ones((len(trials), 1)), *terms.values(), *(term**2 for term in terms.values())])
+    main_effects = np.hstack([np.ones((len(trials), 1)), *terms.values(), *(term**2 for term in terms.values())])
 
     def unexplained(design: np.ndarray) -> float:
+        """Return the leave-one-out error of a ridge regression, as a share of the variance."""
         hat = design @ np.linalg.solve(design.T @ design + _RIDGE * np.eye(design.shape[1]), design.T)
         centred = costs - costs.mean()
-        return float(np.mean(((centred - hat @ centred) / (1 - np.diag(hat))) ** 2) / costs.var())
+        residuals = (centred - hat @ centred) / (1 - np.diag(hat))
+        return float(np.mean(residuals**2) / costs.var())
 
     found = []
     for one, other in itertools.combinations(space, 2):
         product = (terms[one][:, :, None] * terms[other][:, None, :]).reshape(len(trials), -1)
-        share = min(1.0, unexplained(alone)) - unexplained(np.hstack([alone, product]))
+        share = min(1.0, unexplained(main_effects)) - unexplained(np.hstack([main_effects, product]))
         found.append(Interaction(settings=(one, other), share=max(0.0, share)))
     return sorted(found, key=lambda interaction: -interaction.share)
 
 
 def _is_informative(trials: Sequence[Trial]) -> bool:
-    """Given nothing to go on, Optuna would report equal shares."""
+    """Say whether there is enough to go on. Without it, Optuna would report equal shares."""
     return len(trials) >= LEAST_TRIALS and len(set(_log_costs(trials))) > 2
 
 
 def _log_costs(trials: Sequence[Trial]) -> list[float]:
-    """Noise grows with the cost, so costs are compared as logarithms. A failure is worse than any other."""
+    """Return the costs as logarithms, since noise grows with them. A failure is worse than any other."""
     worst = max((trial.cost for trial in trials if trial.cost), default=1.0)
     return [math.log(trial.cost or 2 * worst) for trial in trials]
 
 
-def _for_optuna(space: _space.Space, trials: Sequence[Trial]) -> list[optuna.trial.FrozenTrial]:
-    shapes: dict[str, BaseDistribution] = {}
+def _for_optuna(space: Space, trials: Sequence[Trial]) -> list[optuna.trial.FrozenTrial]:
+    """Return the trials as Optuna's, with their settings as coordinates."""
+    distributions: dict[str, BaseDistribution] = {}
     for name, span in space.items():
         if span.choices:
-            shapes[name] = CategoricalDistribution([_space.share_of(span, choice) for choice in span.choices])
+            distributions[name] = CategoricalDistribution(coordinates_of(span, span).tolist())
         else:
-            shapes[name] = FloatDistribution(0, 1)
+            distributions[name] = FloatDistribution(0, 1)
     return [
         optuna.trial.create_trial(
-            params=dict(zip(space, _space.place_of(space, trial.settings), strict=True)),
-            distributions=shapes,
+            params=dict(zip(space, encode(space, trial.settings), strict=True)),
+            distributions=distributions,
             value=value,
         )
         for trial, value in zip(trials, _log_costs(trials), strict=True)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import yaml
 
@@ -16,7 +16,6 @@ from segbench_lib.records import (
     DataInfo,
     Environment,
     Evaluation,
-    Setting,
     Strategy,
     StudyHead,
     Trial,
@@ -30,53 +29,59 @@ from segbench_lib.records import (
     validate_record,
     write_record,
 )
-from segbench_lib.tuning import _sensitivity, _space
-from segbench_lib.tuning._evaluator import Evaluator
-from segbench_lib.tuning._ledger import Ledger
-from segbench_lib.tuning._space import Settings
-from segbench_lib.tuning._trials import Bench, Plan, budgeted_s, hours, luckiest
+from segbench_lib.tuning import importance
+from segbench_lib.tuning.evaluator import Evaluator
 from segbench_lib.tuning.journal import write_journal
-from segbench_lib.units import number
+from segbench_lib.tuning.space import Settings, grid, initial_space, random_settings
+from segbench_lib.tuning.store import TrialStore
+from segbench_lib.tuning.trials import TrialPlan, TrialRunner, best_trial, budgeted_s, device_hours
 
 
-class Trainer(Protocol):
-    """It may also have an `environment`, by which the report prices its time, and its last trial's `signs`."""
+class TrialObjective(Protocol):
+    """Trains with some settings and a seed, and yields each validation. objective.py has the real one.
+
+    It may also have an `environment`, by which the report prices its time, and `signs`: the interference that its last
+    trial met.
+    """
 
     device: str
     data: DataInfo
 
-    def __call__(self, settings: Mapping[str, Setting], seed: int) -> Iterable[Evaluation]: ...
+    def __call__(self, settings: Settings, seed: int) -> Iterable[Evaluation]: ...
 
 
 class Search:
-    """The study lives in files, not in this object. So any step may be interrupted, run again, or run by several
-    processes at once, which then share the trials."""
+    """A tuning study: call `run` for each strategy, and then `finish`.
 
-    def __init__(self, objective: Trainer, params: Params):
+    The study lives in files, not in this object. So any step may be interrupted, run again, or run by several
+    processes at once, which then share the trials.
+    """
+
+    def __init__(self, objective: TrialObjective, params: Params):
         check_tuning(params)
         self._params = params
         self._data = objective.data
         self._key = tuning_key(params, objective.data.fingerprint)
         self._folder = params.results_folder / "tuning" / self._key
         self._record_path = params.results_folder / "tuning.json"
-        self._space = _space.initial_space(params.tune)
+        self._space = initial_space(params.tune)
         self._default = {name: getattr(params, name) for name in self._space}
-        ledger = Ledger(self._folder, _announce)
-        self._bench = Bench(
-            objective, ledger, params.tune, trial_epochs(params), device=objective.device, retimes=params.retimes
+        store = TrialStore(self._folder)
+        self._runner = TrialRunner(
+            objective, store, params.tune, trial_epochs(params), device=objective.device, retimes=params.retimes
         )
         head = StudyHead(objective=params.tune.objective, space=self._space, default=self._default)
         write_json(self._folder / "study.json", head.model_dump(mode="json"))
         if environment := getattr(objective, "environment", None):
             content = environment.model_dump(mode="json") | {"machine": params.machine}
-            self._bench.environment = digest(content)
-            write_json(self._folder / "environments" / f"{self._bench.environment}.json", content)
+            self._runner.environment = digest(content)
+            write_json(self._folder / "environments" / f"{self._runner.environment}.json", content)
 
     def set_target(self) -> float:
-        """The profile's target_miou, or else one that follows from training the default settings in full."""
-        if math.isinf(self._bench.target):
-            self._bench.target = self._params.target_miou or self._derived_target()
-        return self._bench.target
+        """Fix the target, and return it: the profile's target_miou, or else one from training the default in full."""
+        if math.isinf(self._runner.target):
+            self._runner.target = self._params.target_miou or self._derived_target()
+        return self._runner.target
 
     def run(self, strategy: str) -> Strategy | None:
         """Run `grid`, `bayesian` or `random`. None if the profile leaves it out."""
@@ -84,55 +89,60 @@ class Search:
             raise InputError(f"There is no strategy '{strategy}'. {suggest(strategy, STRATEGIES)}")
         if strategy not in self._params.tune.strategies:
             return None
-        if (finished := self._finished()) and strategy in finished.strategies:
+        finished = self._finished()
+        if finished and strategy in finished.strategies:
             return finished.strategies[strategy].model_copy(update={"judged": []})
         self.set_target()
         tune = self._params.tune
         budget_s = 3600 * (tune.device_hours or math.inf)
         if strategy == "grid":
-            points = _space.grid(tune)[: tune.grid_trials]
+            points = grid(tune)[: tune.grid_trials]
             return self._train_in_full("grid", len(points), points.__getitem__, budget_s)
         if strategy == "bayesian":
-            return Evaluator(self._bench, self._default, budget_s).run()
+            return Evaluator(self._runner, self._default, budget_s).run()
         # The control gets no more device time than the search that it controls.
-        if rival := self.run("bayesian"):
-            budget_s = budgeted_s(rival.trials)
+        if bayesian := self.run("bayesian"):
+            budget_s = budgeted_s(bayesian.trials)
         return self._train_in_full("random", tune.trials, self._random_point, budget_s)
 
     def finish(self) -> TuningRecord:
         """Complete each strategy that was begun, judge their choices on the same fresh seeds, and write the files."""
         record = self._finished()
-        begun = [name for name in STRATEGIES if name in self._params.tune.strategies and self._has_begun(name, record)]
-        if record is None or list(record.strategies) != begun:
-            record = self._conclude({name: found for name in begun if (found := self.run(name))})
-        if left_out := [name for name in self._params.tune.strategies if name not in begun]:
+        wanted = self._params.tune.strategies
+        recorded = list(record.strategies) if record else []
+        begun = [
+            name for name in STRATEGIES if name in wanted and (name in recorded or self._runner.store.has_begun(name))
+        ]
+        if record is None or recorded != begun:
+            record = self._conclude({name: self.run(name) for name in begun})
+        if left_out := [name for name in wanted if name not in begun]:
             print(f"Not run, and so not in the record: {', '.join(left_out)}.")
         return self._write(record)
 
     def _train_in_full(self, name: str, count: int, point: Callable[[int], Settings], budget_s: float) -> Strategy:
-        trials = self._bench.run(name, count, lambda number, _: Plan(point(number)), budget_s)
-        best = luckiest(trials)
-        return Strategy(trials=trials, device_hours=hours(trials), best=best.settings if best else None)
+        """Run a strategy that tries each of its points without pruning, and chooses its best trial."""
+        trials = self._runner.run(name, count, lambda index, _: TrialPlan(point(index)), budget_s)
+        best = best_trial(trials)
+        return Strategy(trials=trials, device_hours=device_hours(trials), best=best.settings if best else None)
 
-    def _random_point(self, number: int) -> Settings:
-        return _space.draw(self._space, self._bench.seed(f"draw-{number}"))
-
-    def _has_begun(self, strategy: str, record: TuningRecord | None) -> bool:
-        return self._bench.ledger.has_begun(strategy) or record is not None and strategy in record.strategies
+    def _random_point(self, index: int) -> Settings:
+        return random_settings(self._space, self._runner.seed(f"draw-{index}"))
 
     def _finished(self) -> TuningRecord | None:
-        """This study's record, if it has one. What that holds stands, even if an earlier release searched."""
+        """Return this study's record, if it has one. What that holds stands, even if an earlier release searched."""
         record = read_if_sound(self._record_path, TuningRecord)
         return record if record and record.key == self._key else None
 
     def _baseline(self) -> list[Trial]:
+        """Train the default settings for the profile's whole epochs, unless the profile sets the target."""
         if self._params.target_miou:
             return []
-        bench = dataclasses.replace(self._bench, target=math.inf)
-        seeds = [bench.seed(f"baseline-{at}") for at in range(self._params.tune.confirm_seeds)]
-        return bench.repeat("baseline", self._default | {"epochs": self._params.epochs}, seeds, "baseline")
+        runner = dataclasses.replace(self._runner, target=math.inf)
+        seeds = [runner.seed(f"baseline-{at}") for at in range(self._params.tune.confirm_seeds)]
+        return runner.repeat("baseline", self._default | {"epochs": self._params.epochs}, seeds, "baseline")
 
     def _derived_target(self) -> float:
+        """Return a target that the default settings mostly reach."""
         if finished := self._finished():
             return finished.target_miou
         baseline = self._baseline()
@@ -141,17 +151,19 @@ class Search:
         raise RunError(f"The default settings fail ({baseline[0].detail}), so they give no target. Set target_miou.")
 
     def _judge(self, settings: Settings) -> list[Trial]:
-        seeds = [self._bench.seed(f"judge-{at}") for at in range(self._params.tune.judge_seeds)]
-        return self._bench.repeat(f"judge-{digest(settings)}", settings, seeds, "judge")
+        """Train these settings on the fresh seeds, which are the same for every strategy's choice."""
+        seeds = [self._runner.seed(f"judge-{at}") for at in range(self._params.tune.judge_seeds)]
+        return self._runner.repeat(f"judge-{digest(settings)}", settings, seeds, "judge")
 
-    def _conclude(self, strategies: dict[str, Strategy]) -> TuningRecord:
+    def _conclude(self, strategies: dict[str, Any]) -> TuningRecord:
+        """Judge the default and each strategy's choice, pick the winner, and return the record."""
         params = self._params
         target = self.set_target()
         default_judged = self._judge(self._default)
         for strategy in strategies.values():
             strategy.judged = self._judge(strategy.best) if strategy.best else []
         trials = [trial for strategy in strategies.values() for trial in strategy.trials]
-        searched = _sensitivity.searched(self._space, trials)
+        searched = importance.search_trials(self._space, trials)
         record = TuningRecord(
             key=self._key,
             finished_at=utc_now(),
@@ -164,15 +176,15 @@ class Search:
             rule=params.tune.rule,
             target_miou=target,
             target_rule="as the profile sets it" if params.target_miou else f"{TARGET_RULE} of the default settings",
-            max_epochs=self._bench.max_epochs,
+            max_epochs=self._runner.max_epochs,
             space=self._space,
             default=self._default,
             baseline=self._baseline(),
             default_judged=default_judged,
             strategies=strategies,
             winner="default",
-            importances=_sensitivity.importances(self._space, searched),
-            interactions=_sensitivity.interactions(self._space, searched),
+            importances=importance.importances(self._space, searched),
+            interactions=importance.interactions(self._space, searched),
         )
         record.winner = pick_winner(record.judged, record.objective)
         for key in sorted({trial.environment for trial in record.trials if trial.environment}):
@@ -181,7 +193,7 @@ class Search:
         return record
 
     def _write(self, record: TuningRecord) -> TuningRecord:
-        """The record goes last, so that whatever an interrupt leaves undone is done by the next call."""
+        """Write the files. The record goes last, so that the next call does whatever an interrupt leaves undone."""
         profile_path = self._record_path.with_name("tuned.yaml")
         profile, note = self._tuned_profile(record)
         with locked(self._folder / "locks" / "record", 60, f"Another worker is still writing {self._record_path}."):
@@ -202,7 +214,7 @@ class Search:
         return record
 
     def _tuned_profile(self, record: TuningRecord) -> tuple[str, str]:
-        """The text of tuned.yaml, and a note of what else had to change for the winner."""
+        """Return the text of tuned.yaml, and a note of what else had to change for the winner."""
         params = self._params
         best = record.judged[record.winner][0].settings
         batch_size = int(best.get("batch_size", params.batch_size))
@@ -222,12 +234,3 @@ class Search:
         tuned = withhold_environments(tuned, "profile")
         text = yaml.safe_dump(tuned.model_dump(mode="json", exclude={"workdir"}), allow_unicode=True, sort_keys=False)
         return text, note
-
-
-def _announce(slot: str, trial: Trial) -> None:
-    shown = ", ".join(f"{name} {value}" for name, value in trial.settings.items())
-    outcome = "trained" if trial.purpose == "baseline" else f"{trial.state} after {number(trial.epochs)} epochs"
-    detail = trial.detail or f"mIoU {trial.best_miou:.3f}"
-    lost = f", {number(trial.lost_s, 2)} of them on earlier attempts" if trial.lost_s else ""
-    disturbed = f", disturbed ({', '.join(trial.signs)})" if trial.signs else ""
-    print(f"{slot}: {shown}: {outcome}, {detail}, {number(trial.device_s, 2)} s{lost}{disturbed}", flush=True)
