@@ -14,7 +14,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 
-from segbench_lib import data, params
+from segbench_lib import params
 from segbench_lib.devices import open_device
 from segbench_lib.devices.registry import SHORT_SPIN
 from segbench_lib.host import core_count
@@ -40,10 +40,10 @@ def busy_loops(count: int) -> Iterator[None]:
 
 def launch(workdir: str, recipe: str) -> None:
     device = open_device("cpu")
-    from segbench_lib.training.launch import ShortLaunch
+    from segbench_lib.training import Screening
 
     settings = params.load("quick", {"autotune": "off"}, workdir)
-    epochs = ShortLaunch(device, data.prepare(settings), settings, recipe, seed=1).time_epochs(2, most_s=1.5)
+    epochs = Screening(device, settings, recipe).time_epochs(2, most_s=1.5)
     rate = sum(epoch.samples for epoch in epochs) / sum(epoch.train_s for epoch in epochs)
     print(json.dumps([rate, any(epoch.load and epoch.load.disturbed for epoch in epochs)]))
 

@@ -1,26 +1,63 @@
-"""The two errors that reach users as a few lines, with no traceback."""
+"""The errors that reach users as a few lines, with no traceback.
+
+They cross from a kernel to its command by type, so that no code has to read a message to know what happened.
+"""
 
 import difflib
 import errno
 from collections.abc import Iterable
 
 
-class _Explained(Exception):
+class SegbenchError(Exception):
+    """An error whose message gives its cause and its remedy."""
+
     def _render_traceback_(self) -> list[str]:
-        """What a notebook shows in place of a traceback."""
+        """Give a notebook the line to show in place of a traceback."""
         return [f"{type(self).__name__}: {self}"]
 
 
-class InputError(_Explained):
-    """Refused input. The message names the cause and the remedy. The command line exits with 2."""
+class InputError(SegbenchError):
+    """Refused input. The command line exits with 2."""
 
 
 class NewerFormat(InputError):
     """A stored file from a later release. Unlike a damaged one, it must not be replaced."""
 
 
-class RunError(_Explained):
-    """A stage failed for a known reason, which the message gives. The command line exits with 1."""
+class DamagedCheckpoint(InputError):
+    """A checkpoint that cannot be read."""
+
+
+class RunError(SegbenchError):
+    """A stage failed for a known reason. The command line exits with 1."""
+
+
+class OutOfMemory(RunError):
+    """The work does not fit the device. A smaller batch may."""
+
+
+class Diverged(RunError):
+    """The loss is no longer a finite number."""
+
+
+class DeviceLost(RunError):
+    """The device refuses all further work from this process. A new process can go on."""
+
+
+class KernelDied(RunError):
+    """The system ended a kernel, as it does when the host runs out of memory."""
+
+
+class OutOfTime(RunError):
+    """A kernel was ended because its time was spent."""
+
+
+def error_named(name: str, message: str) -> SegbenchError:
+    """Rebuild an error that another process raised, from the name of its type. A foreign type becomes a RunError."""
+    kind = globals().get(name)
+    if isinstance(kind, type) and issubclass(kind, SegbenchError):
+        return kind(message)
+    return RunError(f"{name}: {message}")
 
 
 def is_disk_full(error: OSError) -> bool:
@@ -28,13 +65,14 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else lists them all."""
+    """Return a sentence that offers the nearest known word, or else lists them all."""
     known = list(known)
     nearest = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
 
 
 def some(items: Iterable[object], most: int = 5) -> str:
-    """The first few items, and how many more there are."""
+    """List the first few items, and say how many more there are."""
     names = [str(item) for item in items]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,4 +1,4 @@
-"""Holding an interrupt back over the few stretches that cannot be undone or done again."""
+"""Holding an interrupt back over the few blocks that cannot be undone or done again."""
 
 import _thread
 import signal
@@ -17,7 +17,7 @@ _retries = 0
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """An interrupt takes effect when the block ends. Half an import of torch, for one, ruins a kernel."""
+    """Hold an interrupt back until this block ends. Half an import of torch, for one, ruins a kernel."""
     if threading.current_thread() is not threading.main_thread():  # no other thread is ever interrupted
         yield
         return
@@ -33,24 +33,34 @@ def uninterrupted() -> Iterator[None]:
 
 def spare_imports() -> None:
     """In a notebook, let an interrupt wait for an import to end. Half of matplotlib or numpy cannot be loaded again."""
-    if (found := kernel()) and _install not in found.shell.events.callbacks["pre_run_cell"]:
-        found.shell.events.register("pre_run_cell", _install)  # the kernel resets the handler for every cell
+    running = kernel()
+    if running and _install not in running.shell.events.callbacks["pre_run_cell"]:
+        running.shell.events.register("pre_run_cell", _install)  # the kernel resets the handler for every cell
         _install(None)
 
 
+def explain_interrupt(error: KeyboardInterrupt, kept: str) -> None:
+    """Have a notebook show what to do next, in place of the traceback."""
+    traceback.clear_frames(error.__traceback__)  # IPython keeps the traceback, and with it the device's memory
+    advice = f"Interrupted. Run this cell again to go on: every finished {kept} is kept."
+    error._render_traceback_ = lambda: [advice]  # type: ignore[attr-defined]
+
+
 def kernel() -> Any:
-    """The Jupyter kernel that this process is, if any."""
+    """Return the Jupyter kernel that this process is, if any."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return getattr(shell, "kernel", None)
 
 
 def _install(_: object) -> None:
+    """Replace Python's own handler of interrupts with ours."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt_unless_importing)
 
 
 def _interrupt_unless_importing(_: int, frame: FrameType | None) -> None:
+    """Raise KeyboardInterrupt now, or ask again shortly if an import is under way."""
     global _retries
     files = (caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame))
     if _retries < _MOST_RETRIES and any(file.startswith("<frozen importlib") for file in files):

@@ -38,13 +38,9 @@ def answer(question: str, name: str = "", *details: str) -> dict[str, Any]:
         find(name)  # the process is then set up as a kernel's is
         return _files_of_model(*details)
     device = open_device(name)
-    if question == "environment":
-        from segbench_lib.training.provenance import environment, installed_libraries
+    from segbench_lib.training.provenance import environment, installed_libraries
 
-        return environment(device, "", {}, libraries=installed_libraries()).model_dump(mode="json")
-    from segbench_lib.doctor.checks import run_checks
-
-    return run_checks(device, **json.loads(details[0]))
+    return environment(device, "", {}, libraries=installed_libraries()).model_dump(mode="json")
 
 
 def _files_of_model(settings: str, classes: str) -> dict[str, Any]:

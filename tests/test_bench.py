@@ -2,6 +2,7 @@
 
 import time
 
+import comparisons
 import pytest
 import speed
 import torch
@@ -10,35 +11,27 @@ from stock import Stock
 from segbench_lib import params
 from segbench_lib.records.schema import Candidate, Recipe
 from segbench_lib.training import autotune
+from segbench_lib.training.monitor import Monitor
 
 
 @pytest.mark.parametrize(("gib", "batch"), [(139, 32), (79, 32), (39.4, 16), (23.6, 16), (15.7, 8), (7.8, 4), (2, 1)])
 def test_the_batch_fits_the_card(gib, batch):
-    assert speed.batch_for(gib * 2**30) == batch
-
-
-@pytest.mark.parametrize(("round_s", "count"), [(1, 11), (5, 5), (40, 3)])
-def test_slow_rounds_are_fewer(monkeypatch, round_s, count):
-    done = []
-    monkeypatch.setattr(speed.time, "monotonic", lambda: round_s * len(done))
-    for number in speed.rounds_within(11, 24):
-        done.append(number)
-    assert done == list(range(count))
+    assert comparisons.batch_for(gib * 2**30) == batch
 
 
 def test_a_search_that_is_out_of_time_stops_at_the_first_candidate_that_works(cpu, monkeypatch):
     tried = []
 
-    def time_recipe(device, clock, settings, recipe):
+    def time_recipe(monitor, settings, recipe):
         tried.append(recipe.label)
         if recipe.label == "c":
             raise RuntimeError
         return Candidate(recipe=recipe, step_ms=1, inference_ms=1)
 
-    monkeypatch.setattr(speed, "time_recipe", time_recipe)
+    monkeypatch.setattr(comparisons, "time_recipe", time_recipe)
     monkeypatch.setattr(cpu, "candidates", lambda _: [Recipe(label=label) for label in "abc"])
-    assert speed.search(cpu, None, params.load("smoke"), -1).recipe.label == "b" and tried == ["c", "b"]
-    assert speed.search(cpu, None, params.load("smoke"), 1e9).recipe.label == "a"
+    assert comparisons.search(Monitor(cpu), params.load("smoke"), -1).recipe.label == "b" and tried == ["c", "b"]
+    assert comparisons.search(Monitor(cpu), params.load("smoke"), 1e9).recipe.label == "a"
 
 
 @pytest.mark.parametrize("model", ["unet", "segformer"])
@@ -51,7 +44,7 @@ def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tm
     monkeypatch.setattr(autotune._Search, "_measure", measure)
     monkeypatch.setattr(autotune._Search, "_side_by_side", lambda _, timed: timed)
     settings = params.load("smoke", {"compile": "on", "autotune": "auto", "model": model}, tmp_path)
-    chosen = speed.search_as_a_long_run(cpu, settings).recipe
+    chosen = comparisons.search_as_a_long_run(cpu, settings).recipe
     assert (chosen.channels_last, chosen.compiler) == (False, "inductor")
 
 

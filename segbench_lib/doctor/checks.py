@@ -1,11 +1,6 @@
-"""The checks of `segbench doctor`, on the device. Each is announced and reported at once, as a line of JSON.
-
-pipeline/_doctor.py reads those lines, so it knows which check a crash or a hang belongs to.
-"""
+"""The checks of `segbench doctor`, on the device."""
 
 import gc
-import json
-import time
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,31 +13,27 @@ from torch.utils._pytree import tree_leaves
 
 from segbench_lib.data import Dataset, prepare
 from segbench_lib.devices.base import Device, NoMeter
-from segbench_lib.errors import RunError
 from segbench_lib.models import build_model
 from segbench_lib.params import Params
 from segbench_lib.records import STUDY_CLASSES, TIMER_SLACK, Recipe
 from segbench_lib.training import probes
-from segbench_lib.training.autotune import candidates
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.engine import Engine
-from segbench_lib.training.failures import explained, is_device_lost
-from segbench_lib.training.loaders import Batch, Loader, open_loader, with_usable_loader
+from segbench_lib.training.loaders import Batch, Loader, open_loader, random_batch, with_usable_loader
 from segbench_lib.training.monitor import Monitor
 from segbench_lib.training.parity import ParityCheck
-from segbench_lib.training.provenance import environment
+from segbench_lib.training.recipes import candidates
 from segbench_lib.training.run import Run
-from segbench_lib.training.timing import Clock
+from segbench_lib.training.timing import Repeats, measure
 
 WIDTH = 8
 SMALL = (4, 64, 64)  # parity's shape, so that what it compiled serves again
 # On a card a step must far outlast its queueing, or a clock that does not wait would pass.
-LARGE_WIDTH, LARGE = 64, (4, 384, 512)
+LARGE_WIDTH = 64
+LARGE = (4, 384, 512)
 KNOWN_BYTES = 2**28
 METERED_S = 3.0
-_MOST_CHARACTERS = 600
 Finding = tuple[bool, str]
-Check = Callable[[], Finding]
 
 
 class NotApplicable(Exception):
@@ -54,7 +45,6 @@ class Acceptance:
 
     def __init__(self, device: Device, folder: Path, compile: str):
         self.device = device
-        self._clock = Clock(device)
         self._network = build_model("unet", STUDY_CLASSES, WIDTH)
         frames = {"generated_frames": 12, "generated_height": 48, "generated_width": 64, "crops_per_frame": 2}
         training = {"crop_height": 32, "crop_width": 32, "width": 4, "batch_size": 4, "epochs": 2, "workers": 0}
@@ -62,51 +52,62 @@ class Acceptance:
         self._uncompiled = device.candidates(False)[0]
 
     def candidates(self) -> list[Recipe]:
-        recipes = candidates(self.device, self._params)
+        """Return the candidates for `tuned`, with what a long run on a CPU would compile."""
+        recipes = candidates(self.device, self._params, self._params.compile)
         if self.device.kind == "cpu" and self._params.compile == "auto":  # as a long run would
             recipes.append(self.device.candidates(True)[0].but(label="compiled"))
         return recipes
 
     def parity(self, recipe: Recipe) -> Finding:
+        """Compare a recipe with float64 on the CPU."""
         parity = self._exact.measure(self.device, recipe)
-        outputs, gradients, inference = ("not finite" if e is None else f"{e:.1e}" for e in parity.errors[:3])
+        outputs, gradients, inference = ("not finite" if error is None else f"{error:.1e}" for error in parity.errors)
         limits = f"limits {parity.output_tolerance:g} and {parity.gradient_tolerance:g}"
         return parity.passed, f"outputs {outputs}, gradients {gradients}, inference {inference}; {limits}"
 
     def timer(self) -> Finding:
+        """Check that the clock waits for the device."""
         engine, batch = self._busy_engine()
-        single, window_ms = probes.time_steps(engine, self._clock, batch, steps=8)
-        detail = f"a step takes {single.median:.1f} ms alone and {window_ms:.1f} ms in a window"
-        return single.median * TIMER_SLACK >= window_ms, detail
+        times = probes.time_steps(engine, Monitor(self.device), batch, steps=8)
+        detail = f"a step takes {times.alone_ms.median:.1f} ms alone and {times.window_ms:.1f} ms in a window"
+        return times.alone_ms.median * TIMER_SLACK >= times.window_ms, detail
 
     def optimizer(self) -> Finding:
-        """Parity ends at the gradients, so the fused optimiser is held against torch's plain one on the host."""
-        start, gradients = torch.randn(256), 1e-3 * torch.randn(5, 256)
-        target, settings = self.device.torch_device, self._params
-        ours, plain = torch.nn.Parameter(start.clone().to(target)), torch.nn.Parameter(start.clone())
-        optimizers = self.device.optimizer([ours], settings, True), torch.optim.Adam([plain], settings.learning_rate)
+        """Compare the fused optimiser with torch's plain one on the host. Parity ends at the gradients."""
+        start = torch.randn(256)
+        gradients = 1e-3 * torch.randn(5, 256)
+        target = self.device.torch_device
+        ours = torch.nn.Parameter(start.clone().to(target))
+        plain = torch.nn.Parameter(start.clone())
+        fused_adam = self.device.optimizer([ours], self._params, fused=True)
+        plain_adam = torch.optim.Adam([plain], self._params.learning_rate)
         for gradient in gradients:
-            ours.grad, plain.grad = gradient.clone().to(target), gradient
-            for optimizer in optimizers:
-                optimizer.step()
+            ours.grad = gradient.clone().to(target)
+            plain.grad = gradient
+            fused_adam.step()
+            plain_adam.step()
             self.device.mark_step()
         error = _relative(ours.detach().cpu() - start, plain.detach() - start)
         return error < 0.01, f"five fused steps differ from plain Adam's by {error:.1e}; limit 0.01"
 
     def hidden_waits(self) -> Finding:
+        """Check that loading and training never make the host wait for the device."""
         if self.device.kind == "cpu":
             raise NotApplicable("a CPU queues no work")
         waits: list[str] = []
         for wanted in (self.device.reference(), *self.device.candidates(False)):
             recipe = with_usable_loader(wanted, self.device, self._dataset, workers=0)
-            engine, feed = self._engine(recipe), open_loader(self._dataset, self.device, recipe)
-            self._steps(engine, feed)  # the first allocate and search, and may wait
+            engine = self._engine(recipe)
+            loader = open_loader(self._dataset, self.device, recipe)
+            self._steps(engine, loader)  # the first allocate and search, and may wait
             with self.device.refusing_waits(), WaitWatch(self.device.torch_device.type) as watch:
-                self._steps(engine, feed)
+                self._steps(engine, loader)
             waits += [f"{name} in '{recipe.label}'" for name in dict.fromkeys(watch.waits)]
         return not waits, ", ".join(waits) or "none in feeding and training, uncompiled"
 
     def peak_memory(self) -> Finding:
+        """Check that the peak of memory sees a block that is taken and freed."""
+
         def peak_bytes(size: int) -> int:
             monitor = Monitor(self.device)
             with monitor.memory("train"):
@@ -119,57 +120,70 @@ class Acceptance:
         return abs(seen / KNOWN_BYTES - 1) < 0.1, detail
 
     def meter(self) -> Finding:
+        """Check that the energy counter gives a plausible power under load."""
         try:
             meter = self.device.meter()
         except NoMeter as reason:
             raise NotApplicable(str(reason)) from None
-        (engine, batch), monitor = self._busy_engine(), Monitor(self.device)
-        probes.repeat_for(self._clock, lambda: engine.step(*batch), METERED_S / 2, 1, 10_000)  # to steady power
+        engine, batch = self._busy_engine()
+        step = partial(engine.step, *batch)
+        monitor = Monitor(self.device)
+        measure([step], Repeats(1, 10_000, METERED_S / 2), monitor)  # until the power is steady
         with monitor.power():
-            probes.repeat_for(self._clock, lambda: engine.step(*batch), METERED_S, 1, 10_000)
+            measure([step], Repeats(1, 10_000, METERED_S), monitor)
         counted_w = (monitor.seen.energy_j or 0) / monitor.seen.metered_s
         read_w = max(reading.power_w or 0 for reading in monitor.seen.readings)
         detail = f"{meter.source} counts {counted_w:.0f} W under load, and reads at most {read_w:.0f} W"
         return 5 < counted_w < 2500 and (not read_w or 0.5 < counted_w / read_w < 2), detail
 
     def loader(self) -> Finding:
+        """Check that worker processes deliver the right crops."""
         numbers = [0, 1, 2, 3]
-        feed = open_loader(self._dataset, self.device, self._uncompiled.but(feed="loader", workers=2))
+        loader = open_loader(self._dataset, self.device, self._uncompiled.but(feed="loader", workers=2))
         try:
-            [batch] = feed.batches("train", [numbers])
+            [batch] = loader.batches("train", [numbers])
         finally:
-            feed.close()
+            loader.close()
         expected = self._dataset.batch("train", numbers)
         is_same = all((ours.cpu().numpy() == theirs).all() for ours, theirs in zip(batch, expected, strict=True))
         return is_same, f"two workers deliver {'the right' if is_same else 'wrong'} crops"
 
     def resuming(self) -> Finding:
+        """Check that a run which is stopped and resumed ends like an unbroken one."""
+
         def start(name: str) -> Run:
             params = self._params.changed(name=name, compile="off", autotune="off")
             return Run(self.device, self._dataset, params, "tuned", seed=1)
 
         def tensors(run: Run) -> list[Tensor]:
-            return [leaf for leaf in tree_leaves(run._ready().engine.state()) if isinstance(leaf, Tensor)]
+            return [leaf for leaf in tree_leaves(run._ready_trainer().engine.state()) if isinstance(leaf, Tensor)]
 
-        whole, stopped = start("whole").fit(), start("stopped")
-        with stopped._working():
-            stopped._train_epoch(stopped._ready())
+        whole = start("whole")
+        whole.fit()
+        stopped = start("stopped")
+        with stopped._step():
+            stopped._train_epoch(stopped._ready_trainer())
             stopped._checkpoints.wait()
         resumed = start("stopped")
         # So short a run learns too little for its loss to show lost weights, and a card's kernels may vary.
-        left, taken_up = tensors(stopped), tensors(resumed)
-        if len(left) != len(taken_up) or not all(map(torch.equal, left, taken_up)):
+        saved = tensors(stopped)
+        restored = tensors(resumed)
+        if len(saved) != len(restored) or not all(map(torch.equal, saved, restored)):
             return False, "the weights or the optimiser's moments are not those that were saved"
-        error = abs(resumed.fit()[-1].train.loss / whole[-1].train.loss - 1)
+        resumed.fit()
+        error = abs(resumed.history[-1].train.loss / whole.history[-1].train.loss - 1)
         return error < 0.03, f"all is restored exactly, and the last loss differs by {error:.1e}; limit 0.03"
 
     def trace(self) -> Finding:
+        """Check that the profiler writes a trace."""
         path = self._params.workdir / "trace.json"
-        kernels = probes.trace_steps(self._engine(self._uncompiled), self._batch(SMALL), path)
+        kernels = probes.trace_steps(self._engine(self._uncompiled), random_batch(self.device, SMALL), path)
         return path.stat().st_size > 0, f"written, with {len(kernels)} of the costliest kernels named"
 
     def out_of_memory(self) -> Finding:
-        engine, batch = self._engine(self.device.reference()), self._batch(SMALL)
+        """Check that running out of memory is recognised, and that training goes on after it."""
+        engine = self._engine(self.device.reference())
+        batch = random_batch(self.device, SMALL)
         try:
             with self.device.memory_guard():
                 self._allocate(2 * self.device.capacity_bytes)
@@ -181,27 +195,30 @@ class Acceptance:
         gc.collect()
         self.device.release_memory()
         engine.step(*batch)
-        loss, _ = engine.metrics.total(engine.group)
+        loss, _ = engine.read_metrics()
         return 0 < loss < 100, f"recognised, and the next step has a loss of {loss:.2f}"
 
     def compilation(self) -> Finding:
+        """Check that a step compiles once, with no graph break."""
         recipe = self.device.candidates(self._params.compile != "off")[0]
         if not recipe.compiler:
             raise NotApplicable("nothing is compiled here")
         counters = torch._dynamo.utils.counters
         self.device.forget_compiled()
         counters.clear()
-        engine, batch, graphs = self._engine(recipe), self._batch(SMALL), []
+        engine = self._engine(recipe)
+        batch = random_batch(self.device, SMALL)
+        graphs = []
         for _ in range(4):
             engine.step(*batch)
             graphs.append(counters["stats"]["unique_graphs"])
-        loss, _ = engine.metrics.total(engine.group)
+        loss, _ = engine.read_metrics()
         breaks = sum(counters["graph_break"].values())
         detail = f"{recipe.compiler}: {graphs[0]} graph(s) at first, {graphs[-1]} after four steps, {breaks} break(s)"
         return graphs[0] == graphs[-1] > 0 and not breaks and 0 < loss < 100, detail
 
     def graphs(self) -> Finding:
-        """Parity records them with other crops and weights. Where it cannot record, torch only logs that."""
+        """Check that device graphs replay fresh crops and weights. Where torch cannot record one, it only logs that."""
         recipes = [recipe for recipe in self.candidates() if recipe.graphs]
         if not recipes:
             raise NotApplicable("no candidate records graphs here")
@@ -210,10 +227,12 @@ class Acceptance:
         return passed and not skips, f"{skips} left unrecorded; replayed, {errors}"
 
     def two_cards(self) -> Finding:
-        """Each card gets half of a batch. Their shared gradient must be the mean of the two that they get alone."""
-        group, recipe = ProcessGroup(self.device), self.device.reference().but(bucket_views=True)
+        """Check that two cards' shared gradient is the mean of those that they get alone."""
+        group = ProcessGroup(self.device)
+        recipe = self.device.reference().but(bucket_views=True)
         torch.manual_seed(group.rank)
-        batch, gradients = self._batch(SMALL), []
+        batch = random_batch(self.device, SMALL)
+        gradients = []
         for engine in (self._engine(recipe), self._engine(recipe, group)):
             engine.backward(*batch)
             self.device.mark_step()
@@ -229,20 +248,17 @@ class Acceptance:
         return engine
 
     def _busy_engine(self) -> tuple[Engine, Batch]:
+        """Return an engine and a batch that keep the device busy."""
         width, shape = (WIDTH, SMALL) if self.device.kind == "cpu" else (LARGE_WIDTH, LARGE)
         network = build_model("unet", STUDY_CLASSES, width)
         engine = Engine(self.device, network, STUDY_CLASSES, self._params, self.device.reference())
-        batch = self._batch(shape)
+        batch = random_batch(self.device, shape)
         engine.start_training()
         engine.step(*batch)
         return engine, batch
 
-    def _batch(self, shape: tuple[int, int, int]) -> Batch:
-        images, labels = torch.randint(256, (*shape, 3)).byte(), torch.randint(STUDY_CLASSES, shape).byte()
-        return images.to(self.device.torch_device), labels.to(self.device.torch_device)
-
-    def _steps(self, engine: Engine, feed: Loader) -> None:
-        for batch in feed.batches("train", [[0, 1, 2, 3]] * 2):
+    def _steps(self, engine: Engine, loader: Loader) -> None:
+        for batch in loader.batches("train", [[0, 1, 2, 3]] * 2):
             engine.step(*batch)
 
     def _allocate(self, size_bytes: int) -> None:
@@ -259,72 +275,6 @@ class Acceptance:
     @cached_property
     def _dataset(self) -> Dataset:
         return prepare(self._params)
-
-
-def run_checks(device: Device, folder: str, scope: str, compile: str, done: list[str]) -> dict[str, Any]:
-    """`scope` is `short`, `full`, or `group` under torchrun. The checks that are `done` are left out."""
-    tests = Acceptance(device, Path(folder), compile)
-    checks = _checks(tests, scope)
-    _tell(planned=list(checks), environment=environment(device, "", {}).model_dump(mode="json", exclude={"code"}))
-    for name, check in checks.items():
-        if name in done:
-            continue
-        _tell(begun=name)
-        start = time.perf_counter()
-        outcome, detail = _outcome(device, check)
-        seconds = round(time.perf_counter() - start, 1)
-        _tell(check={"name": name, "outcome": outcome, "detail": detail[:_MOST_CHARACTERS], "seconds": seconds})
-        if outcome == "failed" and is_device_lost(device):
-            break  # a new process takes the rest
-        gc.collect()
-        device.release_memory()
-    return {}
-
-
-def _checks(tests: Acceptance, scope: str) -> dict[str, Check]:
-    """The cheap ones first, so that a slow compiler cannot keep them from running."""
-    if scope == "team":
-        return {"two cards": tests.two_cards}
-    device, recipes = tests.device, tests.candidates()
-    reference = device.reference()
-    checks: dict[str, Check] = {f"parity, reference ({reference.precision})": partial(tests.parity, reference)}
-    if scope == "short":
-        checks[f"parity, tuned ({recipes[0].precision})"] = partial(tests.parity, recipes[0])
-        return checks | {"timer": tests.timer}
-    for precision in device.precisions:
-        if precision != reference.precision:
-            checks[f"parity, {precision}"] = partial(tests.parity, reference.but(precision=precision))
-    checks |= {
-        "timer": tests.timer,
-        "optimiser": tests.optimizer,
-        "hidden waits": tests.hidden_waits,
-        "peak memory": tests.peak_memory,
-        "meter": tests.meter,
-        "loader workers": tests.loader,
-        "resuming": tests.resuming,
-        "trace": tests.trace,
-        "out of memory": tests.out_of_memory,
-        "compilation": tests.compilation,
-    }
-    checks |= {f"parity, candidate '{recipe.label}'": partial(tests.parity, recipe) for recipe in recipes}
-    return checks | {"graphs": tests.graphs}
-
-
-def _outcome(device: Device, check: Check) -> tuple[str, str]:
-    try:
-        with explained(device, 4):
-            passed, detail = check()
-    except NotApplicable as reason:
-        return "skipped", str(reason)
-    except RunError as error:
-        return "failed", str(error)
-    except Exception as error:
-        return "failed", f"{type(error).__name__}: {' '.join(str(error).split())}"
-    return "passed" if passed else "failed", detail
-
-
-def _tell(**event: object) -> None:
-    print(f"\n{json.dumps(event)}\n", end="", flush=True)  # on a line of its own, whatever a library has printed
 
 
 class WaitWatch(TorchDispatchMode):

@@ -88,11 +88,11 @@ class _Examination:
         if full and cards == 1:
             self._note("two cards", "skipped", "there is only one")
         elif full:  # a CPU stands for two
-            self._run_scope("team", time.monotonic() + TEAM_S)
+            self._run_scope("ranks", time.monotonic() + TEAM_S)
         self._run_scope("full" if full else "short", self._ends_at)
 
     def _run_scope(self, scope: str, ends_at: float) -> None:
-        left = ["two cards"] if scope == "team" else [_LOST]
+        left = ["two cards"] if scope == "ranks" else [_LOST]
         while left and time.monotonic() < ends_at:
             before, running, cause = len(self.checks), None, ""
             for event in self._events(scope, ends_at):
@@ -113,7 +113,7 @@ class _Examination:
         """What the first process prints, and last how it `ended`."""
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            ranks = _team_variables() if scope == "team" else [{}]
+            ranks = _team_variables() if scope == "ranks" else [{}]
             processes = [self._start(scope, variables, log) for variables in ranks]
             stack.callback(_end, processes)
             is_late, first = threading.Event(), processes[0]
@@ -143,7 +143,7 @@ class _Examination:
         asked = {"folder": self._folder, "scope": scope, "compile": self._params.compile, "done": self._done}
         python = python_command(self._params, self._device)
         return subprocess.Popen(
-            [*python, "-m", "segbench_lib.probe", "check", self._device, json.dumps(asked)],
+            [*python, "-m", "segbench_lib.doctor", self._device, json.dumps(asked)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if variables.get("RANK", "0") == "0" else subprocess.DEVNULL,
             stderr=log,

@@ -28,7 +28,7 @@ class _Reads:
 _NOTEBOOKS = {
     "prepare": _Reads((), _DATA),
     "train": _Reads(
-        ("device", "recipe", "seed", "prepared", "retime"),
+        ("device", "recipe", "seed", "prepared", "budget_s"),
         (*_TRAINING, *MeasuringSettings.model_fields, "machine", *_DATA),
     ),
     "sweep": _Reads(

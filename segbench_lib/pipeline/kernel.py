@@ -11,17 +11,9 @@ import time
 from pathlib import Path
 from typing import Any, TextIO
 
-from segbench_lib.errors import InputError, RunError
+from segbench_lib.errors import KernelDied, OutOfTime, RunError, error_named
 from segbench_lib.files import project_folder, write_bytes, write_json
 from segbench_lib.records import NOTEBOOKS, PARTS_TYPE, Notebook, Scrubber, map_texts
-
-
-class KernelDied(RunError):
-    pass
-
-
-class OutOfTime(RunError):
-    pass
 
 
 class _ExecutedCopy:
@@ -128,8 +120,8 @@ def execute(
                 return KernelSpec(language="python", env=variables, argv=argv)
 
         write_json(source := Path(sockets) / name, Notebook(name).without_scratch())
-        if name in NOTEBOOKS and "retime" in Notebook(name).parameters:  # whatever was last tried in that cell
-            parameters = {"retime": 0} | parameters
+        if name in NOTEBOOKS and "budget_s" in Notebook(name).parameters:  # whatever was last tried in that cell
+            parameters = {"budget_s": None} | parameters
         try:
             papermill.execute_notebook(
                 str(source).replace("{", "{{").replace("}", "}}"),
@@ -149,11 +141,9 @@ def execute(
             )
         except papermill.PapermillExecutionError as error:
             said = scrubber.without_secrets(error.evalue)
-            if error.ename == "InputError":
-                raise InputError(said) from None
             if error.ename == "KeyboardInterrupt":
                 raise KeyboardInterrupt from None
-            raise RunError(said if error.ename == "RunError" else f"{error.ename}: {said}") from None
+            raise error_named(error.ename, said) from None
         except CellTimeoutError:
             raise OutOfTime("The time is spent.") from None
         except DeadKernelError:

@@ -27,7 +27,7 @@ def warn_if_busy() -> None:
 
 def is_possible() -> bool:
     """A copy of the first release's notebook would train again instead."""
-    return "retime" in Notebook(TRAIN).parameters
+    return "budget_s" in Notebook(TRAIN).parameters
 
 
 def is_due(params: Params, run: Planned) -> bool:
@@ -45,7 +45,7 @@ def retime(params: Params, runs: list[Planned], dataset: Dataset) -> None:
     due = [run for run in runs if is_due(params, run)]
     if due and not is_possible():
         print(
-            f"Other work disturbed {some(run.name for run in due)}. Your {Notebook(TRAIN).path} has no `retime` "
+            f"Other work disturbed {some(run.name for run in due)}. Your {Notebook(TRAIN).path} has no `budget_s` "
             "parameter, so nothing is timed again. Use today's notebook, or --redo once the machine is quiet.",
             flush=True,
         )

@@ -7,22 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib.data import POINTER, Dataset, registered
-from segbench_lib.errors import InputError, RunError
+from segbench_lib.errors import DeviceLost, InputError, RunError
 from segbench_lib.params import Params, settings_file
 from segbench_lib.pipeline import ranks, reruns
 from segbench_lib.pipeline.environments import python_command
 from segbench_lib.pipeline.kernel import KernelDied, execute
 from segbench_lib.pipeline.plan import Planned
-from segbench_lib.records import (
-    NEEDS_NEW_PROCESS,
-    Failure,
-    Scrubber,
-    device_slug,
-    run_key,
-    sweep_key,
-    utc_now,
-    write_record,
-)
+from segbench_lib.records import Failure, Scrubber, device_slug, run_key, sweep_key, utc_now, write_record
 
 _MOST_SWEEP_RESTARTS = 10
 
@@ -57,7 +48,7 @@ def train(params: Params, run: Planned, dataset: Dataset, nodes: ranks.Nodes | N
 def retime(params: Params, run: Planned, dataset: Dataset, number: int) -> bool:
     notebook = params.results_folder / f"02_train_{run.name}_retimed{number}.ipynb"
     try:
-        _launch(params, run, dataset, notebook, f"retimed_{run.name}_{number}.json", ranks.Nodes(), retime=number)
+        _launch(params, run, dataset, notebook, f"retimed_{run.name}_{number}.json", ranks.Nodes(), budget_s=60)
     except (InputError, RunError) as error:
         print(f"{run.name} could not be timed again. {error}\n  See {notebook}", file=sys.stderr, flush=True)
         return False
@@ -102,7 +93,7 @@ def sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False
             reason = str(error)
         except RunError as error:
             reason = str(error)
-            if NEEDS_NEW_PROCESS not in reason:
+            if not isinstance(error, DeviceLost):
                 break
     if not record.exists():
         record_failure(params, f"sweep_{slug}", sweep_key(params), reason, notebook)

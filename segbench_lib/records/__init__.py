@@ -90,7 +90,7 @@ from segbench_lib.records.store import (
     validate_record,
     write_record,
 )
-from segbench_lib.records.sweep import NEEDS_NEW_PROCESS, Part, Point, SweepRecord
+from segbench_lib.records.sweep import Part, Point, SweepRecord
 from segbench_lib.records.trials import (
     can_win,
     disturbed,

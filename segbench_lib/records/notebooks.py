@@ -24,7 +24,7 @@ NOTEBOOKS = (TRAIN, SWEEP, TUNE)
 # A user's checkout is also where the notebooks are edited, so the shipped files cannot be their own yardstick.
 SHIPPED_STEPS = Path(__file__).with_name("shipped_steps.txt")
 # Parameters that a command sets, so that their values in the notebook do not count. Stored keys depend on this list.
-_GIVEN = {"device", "recipe", "seed", "profile", "overrides", "results", "workdir", "prepared", "retime"}
+_GIVEN = {"device", "recipe", "seed", "profile", "overrides", "results", "workdir", "prepared", "budget_s", "retime"}
 _IPYTHON_LINE = re.compile(r"^([ \t]*)(%%?[A-Za-z].*|![^=].*)$", re.MULTILINE)
 Cell = dict[str, Any]
 

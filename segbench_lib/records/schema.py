@@ -180,21 +180,24 @@ class TestScores(Scores):
 
 
 class Load(Stored):
-    """Direct evidence of other work on the machine, over one timed stretch."""
+    """Direct evidence of other work on the machine, over one timed interval."""
 
     signs: list[str] = []  # those readings that were past their limits
-    run_queue_share: Amount | None = None  # of the stretch, that the worst-served thread waited for a core
+    run_queue_share: Amount | None = None  # of the interval, that the worst-served thread waited for a core
     other_cores: Amount | None = None  # cores kept busy by processes that are not the run's
     steal_share: Amount | None = None  # of the processor time wanted, that the hypervisor gave to others
-    pressure_share: Amount | None = None  # of the stretch, in which some task of the host waited for a core
+    pressure_share: Amount | None = None  # of the interval, in which some task of the host waited for a core
     throttled_share: Amount | None = None  # seconds held back by a cgroup's quota, for each second
     card_processes: Count | None = None  # other than the run's own
-    card_clock_mhz: Amount | None = None  # at the end of the stretch
+    card_clock_mhz: Amount | None = None  # at the end of the interval
     cpu_clock_mhz: Amount | None = None
 
     @property
-    def disturbed(self) -> bool:
-        return bool(self.signs)
+    def disturbed(self) -> bool | None:
+        """Whether other work took too much of the interval. None where no counter could be read."""
+        readings = (self.run_queue_share, self.steal_share, self.throttled_share, self.card_processes)
+        is_unknown = not self.signs and all(reading is None for reading in readings)
+        return None if is_unknown else bool(self.signs)
 
 
 class TimedEpoch(Stored):
@@ -387,6 +390,7 @@ class Failure(Stored):
     name: str
     key: str
     reason: str
+    kind: str | None = None  # the error's type, such as Diverged or OutOfMemory
     notebook: str
     machine: str | None = None
     failed_at: str | None = None

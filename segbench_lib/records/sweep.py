@@ -5,7 +5,6 @@ from typing import Literal
 from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Parity, Positive, Recipe, Stored
 
 SWEEP_FORMAT = 2
-NEEDS_NEW_PROCESS = "The sweep goes on from the next point in a new kernel."
 Part = Literal["batch", "resolution", "steps", "input", "models"]
 
 
@@ -24,6 +23,7 @@ class Point(Stored):
     source: Literal["png", "store", "resident"] | None = None
     status: Literal["ok", "out of memory", "unsupported", "skipped", "failed"] = "ok"
     detail: str | None = None
+    lost_device: bool = False  # it failed in a way that left the device unusable for its process
     against: str | None = None  # the label of the point that this one changes
     visits: Count = 0
     step_ms: list[Positive] = []
@@ -34,7 +34,7 @@ class Point(Stored):
     parameters: Count | None = None
     train_flops: Amount | None = None  # of one sample
     parity: Parity | None = None
-    signs: list[str] = []  # of other work, during any repeat
+    signs: list[str] = []  # of interference, during any repeat
 
 
 class SweepRecord(Stored):

@@ -1,1 +1,1 @@
-"""`03_sweep`: step timings at many settings of one device. `points` lists them, and `runner` times them."""
+"""`03_sweep`: step timings at many settings. `points` lists them, `runner` goes through them, `timer` times one."""

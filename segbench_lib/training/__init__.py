@@ -1,8 +1,21 @@
-"""One training loop for every device. Open the device before importing this package, which imports torch."""
+"""One training loop for every device. Open the device before importing this package, which imports torch.
+
+From the outside in:
+
+    run        Run: the steps that 02_train calls, ending in a record. `screening` is a short one on generated frames
+    trainer    Trainer: times an epoch, the test and the probes
+    loop       Loop: the order of the batches, the learning rate, one epoch
+    engine     Engine: one step of a network on a device
+
+    timing     the clock, and `measure`, which all other timings go through
+    monitor    memory, energy and interference
+    parity     whether the device computes the same network as float64 on a CPU
+    autotune   which of its `recipes` a device runs as `tuned`
+"""
 
 from typing import TYPE_CHECKING, Any
 
-from segbench_lib.training.launch import Retiming
+from segbench_lib.training.config import Budget
 from segbench_lib.training.predict import load_trained
 from segbench_lib.training.run import Run
 from segbench_lib.training.screening import Screening
@@ -11,7 +24,7 @@ if TYPE_CHECKING:
     from segbench_lib.sweep.runner import Sweep
     from segbench_lib.tuning.objective import Objective
 
-__all__ = ["Objective", "Retiming", "Run", "Screening", "Sweep", "load_trained"]
+__all__ = ["Budget", "Objective", "Run", "Screening", "Sweep", "load_trained"]
 
 
 def __getattr__(name: str) -> Any:

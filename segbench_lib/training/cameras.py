@@ -3,40 +3,56 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from segbench_lib.data import draw_scene
-from segbench_lib.params import CameraSettings
-from segbench_lib.records import CameraTrial
+from segbench_lib.params.sections import CameraSettings
+from segbench_lib.records import CameraProbe, CameraTrial
 from segbench_lib.training.engine import Engine
-from segbench_lib.training.probes import query_from_host, repeat_for
-from segbench_lib.training.timing import Clock
+from segbench_lib.training.monitor import Monitor
+from segbench_lib.training.probes import query_from_host, rounded_ms
+from segbench_lib.training.timing import Clock, Work
 
-Query = Callable[[], object]
 _SIDE_STEP = 16  # the networks halve a frame four times
 _LEAST_ROUNDS = 3
 _WARM_UP_QUERIES = 3
 _USUAL_TRIALS = 2  # a search tries the count that it expects, and one more
 
 
-def frame_query(engine: Engine, height: int, width: int) -> Query:
-    """From a whole uint8 frame on the host to its labels on the host."""
+def time_cameras(
+    engine: Engine, monitor: Monitor, wanted: CameraSettings, crop: tuple[int, int], seconds: float
+) -> CameraProbe:
+    """Serve the wanted cameras, and search for the most that are sustained. With no size given, frames are crops."""
+    height, width = map(int, wanted.size.split("x")) if wanted.size else crop
+    query = frame_query(engine, height, width)
+    watch = monitor.start_watch()
+    trials = try_cameras(query, Clock(monitor.device), wanted, seconds)
+    load = monitor.load(watch)
+    return CameraProbe(
+        height=height, width=width, fps=wanted.fps, deadline_ms=wanted.deadline_ms, trials=trials, load=load
+    )
+
+
+def frame_query(engine: Engine, height: int, width: int) -> Work:
+    """Return a query that takes a whole uint8 frame on the host to its labels on the host."""
     margins = [(0, -height % _SIDE_STEP), (0, -width % _SIDE_STEP), (0, 0)]
-    frame = torch.from_numpy(np.pad(draw_scene(height, width, seed=0, frame=0)[0], margins))[None]
+    image, _ = draw_scene(height, width, seed=0, frame=0)
+    frame = torch.from_numpy(np.pad(image, margins))[None]
     engine.start_evaluating()
     return query_from_host(engine, frame)
 
 
-def try_cameras(query: Query, clock: Clock, wanted: CameraSettings, seconds: float) -> list[CameraTrial]:
-    """The wanted cameras for half of `seconds`, then other counts until the most that are sustained is known."""
-    repeat_for(clock, query, 0, _WARM_UP_QUERIES, _WARM_UP_QUERIES)  # a new size compiles
+def try_cameras(query: Work, clock: Clock, wanted: CameraSettings, seconds: float) -> list[CameraTrial]:
+    """Serve the wanted cameras for half of `seconds`, then other counts until the most that keep up is known."""
+    for _ in range(_WARM_UP_QUERIES):
+        query()  # a new size compiles
     trials = [serve(query, clock, wanted, wanted.count, seconds / 2)]
     window_ms = min(1e3 / wanted.fps, wanted.deadline_ms)
     # A failure of the first trial bounds nothing, so that one hiccup in it cannot end the search.
-    sustained, too_many = wanted.count if trials[0].is_sustained else 0, math.inf
+    sustained = wanted.count if trials[0].is_sustained else 0
+    too_many = math.inf
     while too_many > sustained + 1:
         expected = math.floor(window_ms / trials[-1].service_ms)
         stride = 2 ** max(0, len(trials) - 3)  # where the service time keeps misleading, the steps grow
@@ -54,8 +70,8 @@ def try_cameras(query: Query, clock: Clock, wanted: CameraSettings, seconds: flo
     return trials
 
 
-def serve(query: Query, clock: Clock, wanted: CameraSettings, cameras: int, seconds: float) -> CameraTrial:
-    """The cameras fire together, as a car's do, and their frames are answered one at a time, oldest first."""
+def serve(query: Work, clock: Clock, wanted: CameraSettings, cameras: int, seconds: float) -> CameraTrial:
+    """Serve cameras that fire together, as a car's do. Their frames are answered one at a time, oldest first."""
     rounds = max(_LEAST_ROUNDS, round(seconds * wanted.fps))
     latencies_s: list[float] = []
     services_s: list[float] = []
@@ -63,18 +79,20 @@ def serve(query: Query, clock: Clock, wanted: CameraSettings, cameras: int, seco
     last_deadline = start + (rounds - 1) / wanted.fps + wanted.deadline_ms / 1e3
     for frame in range(rounds * cameras):
         due = start + frame // cameras / wanted.fps
-        if (early_s := due - clock.now()) > 0:
+        early_s = due - clock.now()
+        if early_s > 0:
             time.sleep(early_s)
         elif latencies_s and clock.now() > last_deadline:  # all that still wait have missed theirs
             break
         services_s.append(clock.time(query))
         latencies_s.append(clock.now() - due)
     service_s = statistics.fmean(services_s)
+    in_time = sum(1e3 * latency_s <= wanted.deadline_ms for latency_s in latencies_s)
     return CameraTrial(
         cameras=cameras,
         frames=rounds * cameras,
-        missed=rounds * cameras - sum(1e3 * value <= wanted.deadline_ms for value in latencies_s),
+        missed=rounds * cameras - in_time,
         service_ms=1e3 * service_s,
         busy_share=cameras * wanted.fps * service_s,
-        latencies_ms=[float(f"{1e3 * value:.5g}") for value in latencies_s],
+        latencies_ms=rounded_ms(latencies_s),
     )

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from segbench_lib.errors import InputError
+from segbench_lib.errors import DamagedCheckpoint
 from segbench_lib.files import check_format, replacing
 from segbench_lib.records import Epoch
 from segbench_lib.training.loop import Loop
-from segbench_lib.training.monitor import Readings
-from segbench_lib.training.timing import added
+from segbench_lib.training.monitor import MonitorState
+from segbench_lib.training.timing import add_parts
 
 CHECKPOINT_FORMAT = 1
 _ENGINE_KEYS = ("model", "optimizer", "scaler")
@@ -23,29 +23,32 @@ _ENGINE_KEYS = ("model", "optimizer", "scaler")
 
 @dataclass(frozen=True)
 class Progress:
-    """A value that never changes: each finished epoch gives the next, and a checkpoint."""
+    """How far training has come. It never changes: each finished epoch gives the next one, and a checkpoint."""
 
     history: tuple[Epoch, ...] = ()
     engine: dict[str, Any] = field(default_factory=dict)  # its state after the last epoch, on the host
     best: dict[str, Any] = field(default_factory=dict)  # the epoch and weights of the best validation mIoU
     parts_s: Mapping[str, float] = field(default_factory=dict)  # of these epochs, and all of earlier processes
-    watched: Readings = field(default_factory=Readings)
+    monitor_state: MonitorState = field(default_factory=MonitorState)
     resumed_at: tuple[int, ...] = ()
 
-    def after(self, epoch: Epoch, engine: dict[str, Any], watched: Readings) -> "Progress":
+    def after(self, epoch: Epoch, engine: dict[str, Any], monitor_state: MonitorState) -> "Progress":
+        """Return the progress with one more epoch."""
         is_best = all(epoch.val.mean_iou > earlier.val.mean_iou for earlier in self.history)
         return replace(
             self,
             history=(*self.history, epoch),
             engine=engine,
             best={"epoch": epoch.epoch, "model": engine["model"]} if is_best else self.best,
-            watched=watched.model_copy(deep=True),
+            monitor_state=monitor_state.model_copy(deep=True),
         )
 
-    def charged(self, parts_s: Mapping[str, float]) -> "Progress":
-        return replace(self, parts_s=added(self.parts_s, parts_s))
+    def with_time(self, parts_s: Mapping[str, float]) -> "Progress":
+        """Return the progress with more seconds spent."""
+        return replace(self, parts_s=add_parts(self.parts_s, parts_s))
 
     def resumed(self) -> "Progress":
+        """Return the progress with a note that training was restarted here."""
         return replace(self, resumed_at=tuple(sorted({*self.resumed_at, len(self.history)})))
 
     def restore(self, loop: Loop) -> None:
@@ -60,37 +63,36 @@ class Progress:
             "history": [epoch.model_dump() for epoch in self.history],
             "parts_s": dict(self.parts_s),
             "total_s": sum(self.parts_s.values()),
-            "watched": self.watched.model_dump(),
+            "watched": self.monitor_state.model_dump(),
             "resumed_at": list(self.resumed_at),
         }
 
     @classmethod
     def from_checkpoint(cls, state: dict[str, Any]) -> "Progress":
+        uncovered_s = max(0.0, state["total_s"] - sum(state["parts_s"].values()))
         return cls(
             history=tuple(Epoch.model_validate(epoch) for epoch in state["history"]),
             engine={key: state[key] for key in _ENGINE_KEYS},
             best=state["best"],
-            parts_s=added(state["parts_s"], {"other": max(0.0, state["total_s"] - sum(state["parts_s"].values()))}),
-            watched=Readings.model_validate(state["watched"]),
+            parts_s=add_parts(state["parts_s"], {"other": uncovered_s}),
+            monitor_state=MonitorState.model_validate(state["watched"]),
             resumed_at=tuple(state["resumed_at"]),
         )
-
-
-class DamagedCheckpoint(InputError):
-    pass
 
 
 class Checkpoints:
     """`epoch_<n>.pt` for the last two finished epochs, and at the end `best.pt`."""
 
     def __init__(self, folder: Path, in_background: bool):
-        self.folder, self._in_background = folder, in_background
+        self.folder = folder
+        self.best_path = folder / "best.pt"
+        self._in_background = in_background
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self.damaged: list[str] = []
 
     def save(self, epoch: int, state: dict[str, Any]) -> None:
-        """`state` must be a copy on the host, since training goes on while it is written."""
+        """Write an epoch's checkpoint. `state` must be a copy on the host, since training goes on meanwhile."""
 
         def write() -> None:
             _write(self.folder / f"epoch_{epoch}.pt", state)
@@ -104,13 +106,15 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
-        """Until the last checkpoint is on disk. A full disk surfaces here."""
-        if pending := self._pending:
+        """Wait until the last checkpoint is on disk. A full disk surfaces here."""
+        pending = self._pending
+        if pending:
             pending.exception()  # an interrupt during this wait leaves the write pending
             self._pending = None
             pending.result()
 
     def latest(self) -> dict[str, Any] | None:
+        """Read the newest checkpoint that is whole. The names of the others are added to `damaged`."""
         for _, path in sorted(self._epochs(), reverse=True):
             try:
                 return read_checkpoint(path)
@@ -119,18 +123,22 @@ class Checkpoints:
         return None
 
     def save_best(self, state: dict[str, Any]) -> Path:
-        _write(self.folder / "best.pt", state)
-        return self.folder / "best.pt"
+        _write(self.best_path, state)
+        return self.best_path
 
     def drop_epochs(self) -> None:
+        """Delete all but `best.pt`."""
         for path in [path for _, path in self._epochs()] + list(self.folder.glob(".*.partial")):
             path.unlink()
 
     def _epochs(self) -> list[tuple[int, Path]]:
-        return [(int(path.stem[6:]), path) for path in self.folder.glob("epoch_*.pt") if path.stem[6:].isdecimal()]
+        """Return the number and the file of each epoch's checkpoint."""
+        numbers = {path: path.stem.removeprefix("epoch_") for path in self.folder.glob("epoch_*.pt")}
+        return [(int(number), path) for path, number in numbers.items() if number.isdecimal()]
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a checkpoint onto the CPU. A damaged one, or one from a later release, is refused."""
     try:
         with zipfile.ZipFile(path) as zipped:  # torch.load does not look at the checksums
             if zipped.testzip():

@@ -16,8 +16,9 @@ _REDRAW_S = 2.0  # drawing takes longer than a small run's epoch
 
 
 class Console:
+    """Prints a run's lines, and keeps them in its log. Of several ranks, only one `speaks`."""
+
     def __init__(self, name: str, folder: Path, speaks: bool = True):
-        """Of a group, one process speaks."""
         self._name = name
         self._log = folder / f"{name}.log"
         self._speaks = speaks
@@ -34,7 +35,7 @@ class Console:
 
 
 def progress_bar(title: str, total: int, unit: str, wanted: bool = True) -> tqdm:
-    """On standard output, where the next line replaces it. JupyterLab would keep a red band for standard error."""
+    """Make a bar on standard output. JupyterLab would keep a red band for one on standard error."""
     unwatched = kernel() is not None and not _is_watched()
     hidden = not wanted or bool(os.environ.get("TQDM_DISABLE", unwatched))
     return tqdm(total=total, desc=title, unit=unit, leave=False, mininterval=0.5, file=sys.stdout, disable=hidden)
@@ -51,21 +52,24 @@ class GrowingFigure:
             self._handle = _display("")  # its place, above the lines to come
 
     def update(self, subject: object) -> None:
+        """Draw it again, unless it was drawn a moment ago."""
         if self._draw and self._handle and time.monotonic() >= self._due_s:
             self._handle.update(self._draw(subject))
             self._due_s = time.monotonic() + _REDRAW_S
 
     def finish(self, subject: object) -> None:
+        """Draw it for the last time."""
         if self._draw:
             (self._handle.update if self._handle else _display)(self._draw(subject))
 
 
 def _display(content: object) -> Any:
+    """Show something in the cell, and return a handle that can replace it."""
     from IPython.display import display
 
     return display(content, display_id=True) if content else display({"text/plain": ""}, raw=True, display_id=True)
 
 
 def _is_watched() -> bool:
-    """JupyterLab offers a cell the keyboard. papermill and nbconvert do not."""
+    """Say whether a person is watching. JupyterLab offers a cell the keyboard; papermill and nbconvert do not."""
     return bool(kernel().get_parent().get("content", {}).get("allow_stdin"))

@@ -11,19 +11,22 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from segbench_lib.devices.base import Device
-from segbench_lib.interference import own_processes
+from segbench_lib.interference import own_pids
 
 T = TypeVar("T")
 FILLER = -1  # a crop number that stands for a sample with no labels
 
 
 def world_size() -> int:
+    """Return the number of processes that torchrun started, or 1."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
 class ProcessGroup:
+    """This process's rank, and its ways of talking to the others. Every rank must make the same calls."""
+
     def __init__(self, device: Device | None = None):
-        """With no device, a group of one, whatever the environment says."""
+        """Join the other ranks. With no device, it is a group of one, whatever the environment says."""
         self.size = world_size() if device else 1
         self.rank = int(os.environ["RANK"]) if self.size > 1 else 0
         if device and self.size > 1:
@@ -38,28 +41,36 @@ class ProcessGroup:
         return self.rank == 0
 
     def share(self, batch: list[int]) -> list[int]:
-        """This card's part of a global batch. Filler evens the parts out, so each sample counts once."""
-        return (batch + [FILLER] * (-len(batch) % self.size))[self.rank :: self.size]
+        """Return this card's part of a global batch. Filler evens the parts out, so each sample counts once."""
+        filled = batch + [FILLER] * (-len(batch) % self.size)
+        return filled[self.rank :: self.size]
 
-    def processes_here(self) -> set[int]:
-        """Those of every rank on this host, whose work is no disturbance. All ranks must ask."""
-        ranks = self.gather((platform.node(), own_processes()))
+    def pids_on_this_host(self) -> set[int]:
+        """Return the process ids of every rank on this host, whose work is no interference."""
+        ranks = self.gather((platform.node(), own_pids()))
         return {process for host, processes in ranks if host == platform.node() for process in processes}
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self._hosts)
         return values
 
+    def from_rank_zero(self, value: T) -> T:
+        """Give every rank the first one's value."""
+        return self.gather(value)[0]
+
     def mean_(self, tensor: Tensor) -> Tensor:
+        """Average a tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
             tensor /= self.size
         return tensor
 
     def wrap(self, module: nn.Module, has_idle_weights: bool = False, bucket_views: bool = False) -> nn.Module:
+        """Make a module share its gradients with the other ranks."""
         if self.size == 1:
             return module
         return DistributedDataParallel(
@@ -70,7 +81,7 @@ class ProcessGroup:
         )
 
     def holding_gradients(self, wrapped: nn.Module) -> AbstractContextManager[None]:
-        """Gradients stay on their card, and go along with those of the next pass."""
+        """Keep this block's gradients on their card. They go along with those of the next pass."""
         return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else nullcontext()
 
     def align_buffers(self, module: nn.Module) -> None:

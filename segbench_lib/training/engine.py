@@ -8,18 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from segbench_lib.devices.base import Device, conv_relu
-from segbench_lib.models import Segmenter, can_rewrite, enlarged, folded, refresh, rewrite
+from segbench_lib.models import Segmenter, enlarged, folded, refresh, rewrite
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Recipe
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.losses import Layout, Loss
 from segbench_lib.training.metrics import Metrics
+from segbench_lib.training.recipes import applicable
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GRAPH_CALLS = 3  # a device graph is warmed up, recorded, then replayed
 
 
-class _Logits(nn.Module):
+class _ToLogits(nn.Module):
     """From the uint8 crops of the frame store to logits, in the recipe's layout and precision."""
 
     def __init__(self, network: Segmenter, device: Device, recipe: Recipe):
@@ -29,14 +30,14 @@ class _Logits(nn.Module):
         self.recipe = recipe
 
     def heads(self, images: Tensor) -> list[Tensor]:
-        """An auxiliary head serves training alone."""
+        """Return each head's logits. An auxiliary head serves training alone."""
         images = images.float().permute(0, 3, 1, 2) / 255
         with self.device.autocast(self.recipe):
             heads = self.network.heads(images if self.recipe.channels_last else images.contiguous())
             return [enlarged(logits, images) for logits in (heads if self.network.training else heads[:1])]
 
     def labels(self, logits: Tensor) -> Tensor:
-        """Each pixel's likeliest class, and the first of equals."""
+        """Return each pixel's likeliest class, and the first of equals."""
         # In 16 bits a compiler may round the maximum and not the logits, so that none would equal it.
         if not self.recipe.as_products or logits.dtype != torch.float32:
             return logits.argmax(1)
@@ -46,20 +47,22 @@ class _Logits(nn.Module):
         return torch.where(logits == logits.amax(1, keepdim=True), classes, last).amin(1).int()
 
 
-class _Predict(_Logits):
+class _Predict(_ToLogits):
+    """From crops to class ids."""
+
     def forward(self, images: Tensor) -> Tensor:
         return self.labels(self.heads(images)[0]).byte()
 
 
-class _Score(_Logits):
-    """Loss and confusion are part of the module, so that a compiler fuses them with the network."""
+class _Score(_ToLogits):
+    """From crops to loss and confusion matrix. Both are part of the module, so that a compiler fuses them in."""
 
     def __init__(self, network: Segmenter, device: Device, recipe: Recipe, loss: Loss):
         super().__init__(network, device, recipe)
         self.loss = loss
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """What is minimised, the part of it that is reported, the confusion and the logits."""
+        """Return what is minimised, the part of it that is reported, the confusion matrix and the logits."""
         heads = self.heads(images)
         objective, loss_sum = self.loss.of_heads(heads, labels)
         logits = heads[0].detach()
@@ -68,6 +71,8 @@ class _Score(_Logits):
 
 
 class Engine:
+    """Trains, scores and predicts one batch at a time, with a recipe's precision, layout and compiler."""
+
     def __init__(
         self,
         device: Device,
@@ -79,10 +84,15 @@ class Engine:
         has_idle_weights: bool = False,
     ):
         """`network` stays as it is, on the CPU; the engine trains a copy."""
-        self.device, self.recipe, self.group = device, applicable(recipe, network), group or ProcessGroup()
-        self.metrics = Metrics(device, classes)
-        recipe, self._start = self.recipe, network.state_dict()
+        self.device = device
+        self.recipe = applicable(recipe, network)
+        self.group = group or ProcessGroup()
+        self._metrics = Metrics(device, classes)
+        self._first_weights = network.state_dict()
+        self._accumulate = settings.accumulate
+        recipe = self.recipe
         device.apply(recipe)
+
         self.model = Segmenter(copy.deepcopy(network), settings.normalise)
         rewrite(self.model, recipe.skip_bias, recipe.pad_channels, recipe.as_products)
         if recipe.channels_last:
@@ -91,40 +101,48 @@ class Engine:
         # After the move: a lazy device swaps the parameter objects.
         self.optimizer = device.optimizer(self.model.parameters(), settings, recipe.fused_optimizer)
         self._scaler = torch.amp.GradScaler(device.torch_device.type) if recipe.precision == "fp16" else None
-        self._twin = self.model
+
+        self._eval_model = self.model
         if recipe.fold_norm:
             fused = conv_relu if recipe.compiler else device.conv_relu
-            self._twin = folded(self.model, DTYPES[recipe.precision], fused if recipe.fuse_relu else None)
-        self._accumulate = settings.accumulate
+            self._eval_model = folded(self.model, DTYPES[recipe.precision], fused if recipe.fuse_relu else None)
+
         layout: Layout = "rows" if recipe.channels_last and device.kind == "cpu" else "any"
         self._loss = Loss(settings, classes, "planes" if recipe.as_products else layout).to(device.torch_device)
-        scoring = _Score(self.model, device, recipe, self._loss)
-        self._shared = self.group.wrap(scoring, has_idle_weights, recipe.bucket_views)
-        self._train = device.compile(self._shared, recipe, training=True)
-        self._score = device.compile(_Score(self._twin, device, recipe, self._loss), recipe, training=False)
-        self._predict = device.compile(_Predict(self._twin, device, recipe), recipe, training=False)
+        training = _Score(self.model, device, recipe, self._loss)
+        self._distributed = self.group.wrap(training, has_idle_weights, recipe.bucket_views)
+        self._train = device.compile(self._distributed, recipe, training=True)
+        self._score = device.compile(_Score(self._eval_model, device, recipe, self._loss), recipe, training=False)
+        self._predict = device.compile(_Predict(self._eval_model, device, recipe), recipe, training=False)
 
-    def set_class_weights(self, weights: np.ndarray) -> None:
-        """They come from the data, which an engine that only times steps does without."""
-        assert self._loss.weights is not None
-        self._loss.weights.copy_(torch.from_numpy(weights).float())
-        self.metrics.class_weights = weights
+    def set_class_weights(self, weights: np.ndarray | None) -> None:
+        """Weigh the loss. The weights come from the data, which an engine that only times steps does without."""
+        if weights is not None:
+            assert self._loss.weights is not None
+            self._loss.weights.copy_(torch.from_numpy(weights).float())
+            self._metrics.class_weights = weights
+
+    def read_metrics(self) -> tuple[float, np.ndarray]:
+        """Wait for the device, and return the mean loss and the confusion matrix of all batches since the last call."""
+        return self._metrics.total(self.group)
 
     def start_training(self) -> None:
+        """Switch to training. Call it before `step`."""
         self.device.apply(self.recipe)  # the switches are global, and engines may take turns
         torch.set_grad_enabled(True)  # an interrupt can fall inside the exit from no_grad
         self.model.train()
 
     def start_evaluating(self) -> None:
+        """Switch to evaluation. Call it before `score` or `predict`."""
         self.device.apply(self.recipe)
         self.model.eval()
         self.group.align_buffers(self.model)
-        if self._twin is not self.model:
-            refresh(self._twin, self.model)
+        if self._eval_model is not self.model:
+            refresh(self._eval_model, self.model)
         self.device.mark_step()
 
     def backward(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Forward and backward on one batch, which is added to the tally. Returns its last micro-batch's logits."""
+        """Run forward and backward on one batch, and add it to the metrics. Returns its last micro-batch's logits."""
         self.optimizer.zero_grad(set_to_none=True)
         parts = min(self._accumulate, len(images))
         if parts == 1 and self._loss.weights is None:
@@ -132,24 +150,26 @@ class Engine:
         divisor = self._divisor(self._loss.mass(labels).sum())
         *earlier, last = zip(images.tensor_split(parts), labels.tensor_split(parts), strict=True)
         for part in earlier:
-            with self.group.holding_gradients(self._shared):
+            with self.group.holding_gradients(self._distributed):
                 self._add_gradient(*part, divisor)
             self.device.mark_step()  # or a lazy device would hold the activations of all parts at once
         return self._add_gradient(*last, divisor)
 
     def _add_gradient(self, images: Tensor, labels: Tensor, divisor: Tensor | None) -> Tensor:
+        """Run forward and backward on one micro-batch."""
         objective, loss_sum, confusion, logits = self._train(images, self._loss.converted(labels))
         loss = objective / (self._divisor(confusion.sum()) if divisor is None else divisor)
         (self._scaler.scale(loss) if self._scaler else loss).backward()
-        self.metrics.add(loss_sum, confusion, labels.numel())
+        self._metrics.add(loss_sum, confusion, labels.numel())
         return logits
 
     def _divisor(self, labelled: Tensor) -> Tensor:
-        """For a mean over the labelled pixels of all cards. A batch with none gives 0, not NaN."""
+        """Return what makes the loss a mean over the labelled pixels of all cards. With none, it is 0 and not NaN."""
         labelled = labelled.view(1).float()  # torch's lazy device would widen a scalar to float64
         return self.group.mean_(labelled.clamp(min=1e-3))
 
     def step(self, images: Tensor, labels: Tensor) -> None:
+        """Train on one batch."""
         self.backward(images, labels)
         self.device.mark_step()
         if self._scaler:
@@ -161,20 +181,21 @@ class Engine:
 
     @torch.no_grad()
     def score(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Add one batch to the tally without training. Returns the logits."""
+        """Add one batch to the metrics without training. Returns the logits."""
         _, loss_sum, confusion, logits = self._score(images, self._loss.converted(labels))
-        self.metrics.add(loss_sum, confusion, labels.numel())
+        self._metrics.add(loss_sum, confusion, labels.numel())
         self.device.mark_step()
         return logits
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> Tensor:
+        """Return the class ids of uint8 crops."""
         self._last = self._predict(images)  # a lazy device computes only what something still refers to
         self.device.mark_step()
         return self._last
 
     def gradient(self) -> Tensor:
-        """All gradients as one vector on the CPU."""
+        """Return all gradients as one vector on the CPU."""
         parts = [torch.zeros(p.shape) if p.grad is None else p.grad.cpu() for p in self.model.parameters()]
         return torch.cat([part.flatten() for part in parts]) / (self._scaler.get_scale() if self._scaler else 1)
 
@@ -183,13 +204,16 @@ class Engine:
             group["lr"] = rate
 
     def weights(self) -> dict[str, Tensor]:
+        """Return a copy of the network's weights, on the CPU."""
         return _on_host(self.model.network.state_dict())
 
     def state(self) -> dict[str, Any]:
+        """Return a copy of all that training has changed, on the CPU."""
         scaler = self._scaler.state_dict() if self._scaler else {}
         return {"model": self.weights(), "optimizer": _on_host(self.optimizer.state_dict()), "scaler": scaler}
 
     def load_state(self, state: dict[str, Any]) -> None:
+        """Go back to what `state` returned."""
         self.load_weights(state["model"])
         self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))  # or it would count steps in `state`
         for weight, moments in self.optimizer.state.items():
@@ -206,28 +230,19 @@ class Engine:
 
     @torch.no_grad()
     def rewind(self) -> None:
-        """Back to the first weights and a fresh optimiser, in place, so that nothing compiles again."""
+        """Go back to the first weights and a fresh optimiser, in place, so that nothing compiles again."""
         for moments in self.optimizer.state.values():
             for moment in moments.values():
                 if isinstance(moment, Tensor):
                     moment.zero_()
         for group in self.optimizer.param_groups:
             group.pop("step", None)  # Intel's fused optimiser counts here
-        self.metrics.total(self.group)
-        self.load_weights(self._start)
-
-
-def applicable(recipe: Recipe, network: nn.Module) -> Recipe:
-    """`recipe` without the rewrites that this network has no layers for, so that the record stays true."""
-    if any(tensor.ndim == 5 for tensor in (*network.parameters(), *network.buffers())):
-        recipe = recipe.but(channels_last=False)  # torch refuses that layout for a 3-D convolution
-    if can_rewrite(network):
-        return recipe
-    return recipe.but(skip_bias=False, pad_channels=False, as_products=False, fold_norm=False, fuse_relu=False)
+        self.read_metrics()
+        self.load_weights(self._first_weights)
 
 
 def _on_host(value: Any) -> Any:
-    """A deep copy whose tensors are on the CPU, in the standard layout."""
+    """Return a deep copy whose tensors are on the CPU, in the standard layout."""
     if isinstance(value, Tensor):
         return value.detach().cpu().clone(memory_format=torch.contiguous_format)
     if isinstance(value, dict):

@@ -1,14 +1,13 @@
 """Turning the ways a run is known to fail into a cause and a remedy."""
 
 import re
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from segbench_lib.devices.base import Device
-from segbench_lib.errors import RunError, is_disk_full
+from segbench_lib.errors import OutOfMemory, RunError, is_disk_full
 
 MOST_DEATHS = 2  # of the process, at one point or candidate. Once may be the user stopping it
 MORE_SHARED_MEMORY = "Start Docker with --shm-size=8g or --ipc=host, or lower `workers`; 0 needs none."
@@ -23,15 +22,17 @@ _COMPILER_FAULTS = {
 
 @contextmanager
 def explained(device: Device, batch_size: int) -> Iterator[None]:
+    """Turn torch's errors in this block into segbench's own. Only here are a library's messages read."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if device.is_out_of_memory(error):
-            raise RunError(
+            raise OutOfMemory(
                 f"{device.name} ran out of memory at batch size {batch_size}. Lower batch_size or the crop size, "
                 "or check that no other process is using the device."
             ) from error
-        if fault := compiler_fault(error):
+        fault = compiler_fault(error)
+        if fault:
             raise RunError(f"torch.compile failed on {device.name}; {fault}, or run with --set compile=off.") from error
         if re.search("shared memory|unable to write to file </torch_", str(error)) and "DataLoader" in str(error):
             raise RunError(f"The loader's workers ran out of shared memory. {MORE_SHARED_MEMORY}") from error
@@ -46,23 +47,16 @@ def explained(device: Device, batch_size: int) -> Iterator[None]:
 
 
 def compiler_fault(error: BaseException) -> str | None:
-    """What the compiler lacks, if the error is its own. By name, since torch's releases differ in these classes."""
-    errors = (getattr(error, "inner_exception", None), error)
-    return next(filter(None, (_COMPILER_FAULTS.get(type(found).__name__) for found in errors)), None)
+    """Say what the compiler lacks, if the error is its own. By name, since torch's releases move these classes."""
+    inner = getattr(error, "inner_exception", None)
+    return _COMPILER_FAULTS.get(type(inner).__name__) or _COMPILER_FAULTS.get(type(error).__name__)
 
 
 def is_device_lost(device: Device) -> bool:
-    """After some errors, such as an illegal access, a card refuses all further work from this process."""
+    """Say whether a card refuses all further work from this process, as it does after an illegal access."""
     try:
         device.synchronize()
         torch.ones(1).to(device.torch_device).add(1).cpu()
     except RuntimeError as error:
         return not device.is_out_of_memory(error)
     return False
-
-
-def explain_interrupt(error: KeyboardInterrupt, kept: str) -> None:
-    """Have a notebook show what to do next, in place of the traceback."""
-    traceback.clear_frames(error.__traceback__)  # IPython keeps the traceback, and with it the device's memory
-    advice = f"Interrupted. Run this cell again to go on: every finished {kept} is kept."
-    error._render_traceback_ = lambda: [advice]  # type: ignore[attr-defined]

@@ -7,36 +7,40 @@ import numpy as np
 from PIL import Image
 
 from segbench_lib.data import IGNORE, Dataset
-from segbench_lib.records import Prediction
-from segbench_lib.training.distributed import FILLER
+from segbench_lib.records.schema import Prediction
 from segbench_lib.training.loop import Loop
 
 PANEL_WIDTH = 192
 
 
 def gallery(loop: Loop, dataset: Dataset) -> list[Prediction]:
-    height, width = dataset.info.crop_height, dataset.info.crop_width
-    size = (min(width, PANEL_WIDTH), max(1, height * min(width, PANEL_WIDTH) // width))
+    """Predict the test split again, and draw three of its crops beside their labels and their predictions."""
+    width = min(dataset.info.crop_width, PANEL_WIDTH)
+    size = (width, max(1, dataset.info.crop_height * width // dataset.info.crop_width))
 
-    def small(labels: np.ndarray) -> np.ndarray:
+    def shrink(labels: np.ndarray) -> np.ndarray:
         return np.asarray(Image.fromarray(labels).resize(size, Image.Resampling.NEAREST))
 
-    scored = [
-        ((predicted == labels).sum().item() / labelled, number, small(predicted.byte().numpy()))
-        for number, labels, predicted in loop.predictions("test")
-        if number != FILLER and (labelled := (labels != IGNORE).sum().item())
-    ]
-    scored = sorted((found for part in loop.engine.group.gather(scored) for found in part), key=lambda found: found[:2])
+    own = []
+    for number, labels, predicted in loop.predictions("test"):
+        labelled = (labels != IGNORE).sum().item()
+        if labelled:  # filler has no labelled pixel
+            accuracy = (predicted == labels).sum().item() / labelled
+            own.append((accuracy, number, shrink(predicted.byte().numpy())))
+    crops = [crop for of_rank in loop.engine.group.gather(own) for crop in of_rank]
+    crops.sort(key=lambda crop: crop[:2])
+
     shown = []
-    for at, label in {len(scored) // 2: "median", 0: "worst", len(scored) - 1: "best"}.items():
-        accuracy, number, predicted = scored[at]
-        images, labels = dataset.batch("test", [number])
-        crop = np.asarray(Image.fromarray(images[0]).resize(size, Image.Resampling.BOX))
-        file = io.BytesIO()
-        Image.fromarray(np.hstack([crop, dataset.colours(small(labels[0])), dataset.colours(predicted)])).save(
-            file, "PNG"
-        )
-        shown.append(
-            Prediction(label=label, pixel_accuracy=accuracy, panels_png=base64.b64encode(file.getvalue()).decode())
-        )
+    for at, label in {len(crops) // 2: "median", 0: "worst", len(crops) - 1: "best"}.items():
+        accuracy, number, small_prediction = crops[at]
+        [image], [truth] = dataset.batch("test", [number])
+        small_image = np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BOX))
+        panels = np.hstack([small_image, dataset.colours(shrink(truth)), dataset.colours(small_prediction)])
+        shown.append(Prediction(label=label, pixel_accuracy=accuracy, panels_png=png_base64(Image.fromarray(panels))))
     return sorted(shown, key=lambda prediction: -prediction.pixel_accuracy)
+
+
+def png_base64(image: Image.Image) -> str:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -20,7 +20,7 @@ from segbench_lib.errors import RunError
 from segbench_lib.host import core_count
 from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
-from segbench_lib.records import RESIDENT_SHARE, Recipe
+from segbench_lib.records import RESIDENT_SHARE, STUDY_CLASSES, Recipe
 from segbench_lib.training.distributed import FILLER
 from segbench_lib.training.failures import MORE_SHARED_MEMORY
 from segbench_lib.units import plural
@@ -32,11 +32,13 @@ _GENERATED_FRAMES = 24  # of which 16 are trained on
 
 
 class Crops(Protocol):
+    """A source of crops: the frame store, or the sweep's PNG files."""
+
     def batch(self, split: str, numbers: list[int]) -> tuple[np.ndarray, np.ndarray]: ...
 
 
 def generated_frames(params: Params, **more: object) -> Dataset:
-    """Scenes to time on, as much larger than the crop as CARLA's 800x600 is than the study's."""
+    """Prepare scenes to time on, as much larger than the crop as CARLA's 800x600 is than the study's."""
     settings = {
         "generated_frames": _GENERATED_FRAMES,
         "generated_height": min(8192, params.crop_height * 25 // 16),
@@ -47,21 +49,30 @@ def generated_frames(params: Params, **more: object) -> Dataset:
     return prepare(Params.model_validate(settings | more))
 
 
+def random_batch(device: Device, shape: tuple[int, int, int]) -> Batch:
+    """Make noise with random labels on the device, for timing steps. `shape` is crops, height and width."""
+    images = torch.randint(256, (*shape, 3), dtype=torch.uint8)
+    labels = torch.randint(STUDY_CLASSES, shape, dtype=torch.uint8)
+    return images.to(device.torch_device), labels.to(device.torch_device)
+
+
 def training_batches(size: int, batch_size: int, seed: int, epoch: int, static: bool) -> list[list[int]]:
-    """An epoch's order. It depends on nothing but these arguments, so all devices and restarts share it."""
+    """Shuffle the crops into an epoch's batches, alike on every device. `static` drops a short last batch."""
     order = np.random.default_rng([seed, epoch]).permutation(size).tolist()
     batches = [order[start : start + batch_size] for start in range(0, size, batch_size)]
     return batches[:-1] if static and len(batches[-1]) < len(batches[0]) else batches
 
 
 def evaluation_batches(size: int, batch_size: int, static: bool) -> list[list[int]]:
+    """Cut a split into batches, in order. `static` fills a short last batch up."""
     batches = [list(range(start, min(size, start + batch_size))) for start in range(0, size, batch_size)]
-    batches[-1] += [FILLER] * (batch_size - len(batches[-1])) * static
+    if static:
+        batches[-1] += [FILLER] * (batch_size - len(batches[-1]))
     return batches
 
 
 def with_usable_loader(recipe: Recipe, device: Device, dataset: Dataset, workers: int) -> Recipe:
-    """`recipe` with the feed that will really be used: frames that do not fit the card go through a loader."""
+    """Return `recipe` with the loader that will really be used. Frames that do not fit the card need workers."""
     fits = device.kind == "cpu" or dataset.stored_bytes <= RESIDENT_SHARE * device.capacity_bytes
     if recipe.feed == "resident" and fits:
         return recipe.but(workers=0)
@@ -69,13 +80,14 @@ def with_usable_loader(recipe: Recipe, device: Device, dataset: Dataset, workers
 
 
 def open_loader(dataset: Dataset, device: Device, recipe: Recipe) -> "Loader":
+    """Make the loader that a recipe asks for."""
     if recipe.feed == "loader":
         return WorkerLoader(dataset, device, recipe)
     return Loader(dataset) if device.kind == "cpu" else ResidentLoader(dataset, device)
 
 
 def resident_bytes(dataset: Dataset, device: Device, recipe: Recipe) -> int:
-    """What the frames take of the device's memory. A CPU reads them from a mapped file, which it does not count."""
+    """Return what the frames take of the device's memory. A CPU maps their file, which it does not count."""
     return dataset.stored_bytes if recipe.feed == "resident" and device.kind != "cpu" else 0
 
 
@@ -87,7 +99,7 @@ class Loader:
         self.waited_s = 0.0
 
     def batches(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
-        """The batches, on the device. The host's wait for them is added to `waited_s`."""
+        """Yield the batches, on the device. The host's wait for them is added to `waited_s`."""
         start = time.perf_counter()  # host time on purpose: waiting for the device here would stall it
         for batch in self._read(split, batches):
             self.waited_s += time.perf_counter() - start
@@ -95,7 +107,7 @@ class Loader:
             start = time.perf_counter()
 
     def close(self) -> None:
-        pass
+        """End any workers."""
 
     def _read(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
         return (self._reader[split, numbers] for numbers in batches)
@@ -125,6 +137,7 @@ class WorkerLoader(Loader):
             raise
 
     def _start(self) -> Iterator[Batch]:
+        """Start a pass over `_order`, and the workers if they are not running."""
         if self._loader is not None:
             return iter(self._loader)
         workers = self._recipe.workers
@@ -147,6 +160,7 @@ class WorkerLoader(Loader):
             return iter(self._loader)
 
     def _check_shared_memory(self, workers: int) -> None:
+        """Refuse to start workers whose batches would not fit /dev/shm, since they would hang."""
         if not SHARED_MEMORY.is_dir():
             return
         split, numbers = max(self._order, key=lambda item: len(item[1]))
@@ -161,7 +175,7 @@ class WorkerLoader(Loader):
 
 
 def _ignore_interrupts(_: int) -> None:
-    """Jupyter and terminals interrupt a whole group of processes, whichever cell is running."""
+    """Keep a worker alive. Jupyter and terminals interrupt a whole group of processes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
@@ -171,7 +185,9 @@ class ResidentLoader(Loader):
     def __init__(self, dataset: Dataset, device: Device):
         super().__init__(dataset)
         self._dataset = dataset
-        self._images, self._labels = (_upload(plane, device.torch_device) for plane in dataset.planes())
+        images, labels = dataset.planes()
+        self._images = _upload(images, device.torch_device)
+        self._labels = _upload(labels, device.torch_device)
 
     def _read(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
         for numbers in batches:
@@ -179,17 +195,22 @@ class ResidentLoader(Loader):
             yield torch.stack(images), torch.stack(labels)
 
     def _crop(self, split: str, number: int) -> Batch:
-        height, width = self._dataset.info.crop_height, self._dataset.info.crop_width
+        """Cut one crop from its frame, and pad it where the frame is smaller."""
+        height = self._dataset.info.crop_height
+        width = self._dataset.info.crop_width
         span, shape, top, left = self._dataset.window(split, max(number, 0))
         image = self._images[span].view(*shape, 3)[top : top + height, left : left + width]
         label = self._labels[span].view(shape)[top : top + height, left : left + width]
         if label.shape != (height, width):
             missing = (0, width - label.shape[1], 0, height - label.shape[0])
-            image, label = F.pad(image, (0, 0, *missing)), F.pad(label, missing, value=IGNORE)
+            image = F.pad(image, (0, 0, *missing))
+            label = F.pad(label, missing, value=IGNORE)
         return image, torch.full_like(label, IGNORE) if number == FILLER else label
 
 
 class _CropReader(torch.utils.data.Dataset[Batch]):
+    """Reads a whole batch for each item, which is a split and crop numbers."""
+
     def __init__(self, crops: Crops):
         self._crops = crops
 
@@ -202,7 +223,7 @@ class _CropReader(torch.utils.data.Dataset[Batch]):
 
 
 def _upload(plane: np.ndarray, target: torch.device) -> Tensor:
-    """In pieces, so that the host never holds a second copy."""
+    """Copy to the device in pieces, so that the host never holds a second copy."""
     resident = torch.empty(plane.shape, dtype=torch.uint8, device=target)
     for start in range(0, len(plane), _UPLOAD_BYTES):
         resident[start : start + _UPLOAD_BYTES] = torch.from_numpy(plane[start : start + _UPLOAD_BYTES].copy())

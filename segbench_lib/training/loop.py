@@ -16,13 +16,12 @@ from segbench_lib.params import TrainingSettings
 from segbench_lib.training.augment import Augmenter
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.loaders import Batch, Loader, evaluation_batches, training_batches
-from segbench_lib.training.losses import class_weights
 
 WARM_UP_STEPS = 3
 
 
 def epoch_in_steps(dataset: Dataset, batch_size: int) -> float:
-    """For estimates. A validation batch costs about a third of a step."""
+    """Estimate an epoch's cost in training steps. A validation batch costs about a third of one."""
     return (dataset.size("train") + dataset.size("val") / 3) / batch_size
 
 
@@ -36,7 +35,9 @@ class Schedule:
         self._plateau = ReduceLROnPlateau(self._stand_in, patience=3, factor=0.5)
 
     def rate(self, epoch: int, step: int, steps: int) -> float:
-        settings, rate = self._settings, self._stand_in.param_groups[0]["lr"]
+        """Return the rate for a step of an epoch that has `steps`."""
+        settings = self._settings
+        rate = self._stand_in.param_groups[0]["lr"]
         if settings.warmup_epochs:
             rate *= min(1.0, (epoch + (step + 1) / steps) / settings.warmup_epochs)
         if settings.schedule == "cosine":
@@ -44,31 +45,47 @@ class Schedule:
         return rate
 
     def end_epoch(self, validation_loss: float) -> None:
+        """Tell the plateau rule how an epoch ended."""
         if self._settings.schedule == "plateau":
             self._plateau.step(validation_loss)
 
 
 class Loop:
-    def __init__(self, engine: Engine, feed: Loader, dataset: Dataset, settings: TrainingSettings, seed: int):
-        self.engine, self.loader, self._dataset, self._seed = engine, feed, dataset, seed
+    """Feeds an engine with the batches of a dataset."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        loader: Loader,
+        dataset: Dataset,
+        settings: TrainingSettings,
+        seed: int,
+        class_weights: np.ndarray | None,
+    ):
+        self.engine = engine
+        self.loader = loader
         self.schedule = Schedule(settings)
         self.batch_size = min(settings.batch_size, dataset.size("train"))
+        self._dataset = dataset
+        self._seed = seed
+        self._augment = settings.augment
         # A device that needs micro-batches to train may not hold a whole batch to validate either.
         self._evaluation_size = math.ceil(self.batch_size / settings.accumulate)
-        self._augment = settings.augment
-        if (weights := class_weights(settings, dataset)) is not None:
-            engine.set_class_weights(weights)
+        engine.set_class_weights(class_weights)
 
     def epoch_batches(self, epoch: int) -> list[list[int]]:
+        """Return the crop numbers of each batch of an epoch."""
         static = self.engine.recipe.static_shapes
         return training_batches(self._dataset.size("train"), self.batch_size, self._seed, epoch, static)
 
     def first_batch(self) -> Batch:
+        """Load the first training batch, for a probe to work on."""
         return list(self._load("train", self.epoch_batches(0)[:1]))[0]
 
     def warm_up(self, splits: tuple[str, ...] = ("val", "test")) -> None:
         """Compile every shape that the run will meet and start the workers, then undo the training."""
-        engine, batches = self.engine, self.epoch_batches(0)
+        engine = self.engine
+        batches = self.epoch_batches(0)
         engine.start_training()
         try:
             for batch in self._training_batches(0, [batches[-1]] + [batches[0]] * WARM_UP_STEPS):
@@ -91,35 +108,39 @@ class Loop:
     def train(
         self, epoch: int, steps: range | None = None, on_step: Callable[[], Any] | None = None
     ) -> tuple[float, np.ndarray]:
-        """Train on an epoch, or some of its steps, without once waiting for the device. Loss and confusion."""
-        engine, batches = self.engine, self.epoch_batches(epoch)
+        """Train on an epoch, or some of its steps, without waiting for the device. Returns loss and confusion."""
+        engine = self.engine
+        batches = self.epoch_batches(epoch)
         steps = steps or range(len(batches))
         if steps.start == 0:
             # Reseeding each epoch makes a restart draw the same numbers, for networks with dropout.
-            seed_all(int(np.random.SeedSequence([self._seed, epoch, engine.group.rank]).generate_state(1)[0]))
+            sequence = np.random.SeedSequence([self._seed, epoch, engine.group.rank])
+            seed_all(int(sequence.generate_state(1)[0]))
         engine.start_training()
         for step, batch in enumerate(self._training_batches(epoch, batches[steps.start : steps.stop]), steps.start):
             engine.set_learning_rate(self.schedule.rate(epoch, step, len(batches)))
             engine.step(*batch)
             if on_step:
                 on_step()
-        return engine.metrics.total(engine.group)
+        return engine.read_metrics()
 
     def evaluate(self, split: str) -> tuple[float, np.ndarray]:
+        """Score a split. Returns its mean loss and its confusion matrix."""
         self.engine.start_evaluating()
         for batch in self._load(split, self._evaluation_batches(split)):
             self.engine.score(*batch)
-        return self.engine.metrics.total(self.engine.group)
+        return self.engine.read_metrics()
 
     def predictions(self, split: str) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each crop's number, labels and predicted labels, on the host, for this card's share."""
+        """Yield each crop's number, labels and predicted labels, on the host, for this card's share."""
         batches = self._evaluation_batches(split)
         for batch, numbers in zip(self._load(split, batches), batches, strict=True):
             predicted = self.engine.score(*batch).argmax(1).cpu()
             yield from zip(self.engine.group.share(numbers), batch[1].cpu(), predicted, strict=True)
-        self.engine.metrics.total(self.engine.group)
+        self.engine.read_metrics()
 
     def _training_batches(self, epoch: int, batches: list[list[int]]) -> Iterator[Batch]:
+        """Load training batches, and augment them."""
         loaded = self._load("train", batches)
         if not self._augment:
             return loaded
@@ -131,4 +152,5 @@ class Loop:
         return evaluation_batches(self._dataset.size(split), self._evaluation_size, self.engine.recipe.static_shapes)
 
     def _load(self, split: str, batches: list[list[int]]) -> Iterator[Batch]:
+        """Load this card's share of each batch."""
         return self.loader.batches(split, [self.engine.group.share(batch) for batch in batches])

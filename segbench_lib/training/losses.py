@@ -13,13 +13,14 @@ from segbench_lib.data import IGNORE, Dataset
 from segbench_lib.errors import InputError
 from segbench_lib.models import import_function
 from segbench_lib.params import TrainingSettings
+from segbench_lib.params.types import ClassWeights
 
 # How the logits lie in memory: with a pixel's classes together, or with a plane of pixels for each class.
 Layout = Literal["any", "rows", "planes"]
 
 
 class Loss(nn.Module):
-    """Its value over `mass(labels).sum()` is the mean that is minimised. Class weights are 1 until they are set."""
+    """The summed loss. Divided by `mass(labels).sum()`, it is the mean that is minimised."""
 
     weights: Tensor | None
 
@@ -32,12 +33,13 @@ class Loss(nn.Module):
         self.register_buffer("weights", torch.ones(classes) if settings.class_weights else None)
 
     def converted(self, labels: Tensor) -> Tensor:
-        """Call it outside compiled code, which would convert each label again for every class."""
+        """Convert labels for `forward`. Call it outside compiled code, which would convert them for every class."""
         return labels.float() if self._layout == "planes" else labels
 
     def of_heads(self, heads: list[Tensor], labels: Tensor) -> tuple[Tensor, Tensor]:
-        """With the auxiliary heads' share, and without: only the latter compares with validation."""
-        objective = main = self(heads[0], labels)
+        """Return the loss with the auxiliary heads' share, and without. Only the latter compares with validation."""
+        main = self(heads[0], labels)
+        objective = main
         for logits in heads[1:]:
             objective = objective + self._aux_weight * self(logits, labels)
         return objective, main
@@ -53,10 +55,11 @@ class Loss(nn.Module):
         return total + self._dice(logits, labels) if "dice" in self._terms else total
 
     def mass(self, labels: Tensor) -> Tensor:
-        """Each crop's labelled pixels, counted by their classes' weights."""
+        """Count each crop's labelled pixels, by their classes' weights."""
         if self.weights is None:
             return (labels != IGNORE).sum((1, 2))
-        return F.pad(self.weights, (0, IGNORE + 1 - len(self.weights)))[labels.long()].sum((1, 2))
+        by_label = F.pad(self.weights, (0, IGNORE + 1 - len(self.weights)))  # an ignored pixel weighs 0
+        return by_label[labels.long()].sum((1, 2))
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self._layout == "planes":  # compiled, this takes a vector of pixels at once, where a gather takes one
@@ -67,16 +70,19 @@ class Loss(nn.Module):
             shifted = logits - logits.detach().amax(1, keepdim=True)  # log_softmax would take each exponential twice
             return (chosen.sum(1) * shifted.exp().sum(1).log() - (chosen * shifted).sum(1)).sum()
         if self._layout == "rows":  # this saves a CPU two transposing copies
-            logits, labels = logits.permute(0, 2, 3, 1).flatten(0, 2), labels.flatten()
+            logits = logits.permute(0, 2, 3, 1).flatten(0, 2)
+            labels = labels.flatten()
         return F.cross_entropy(logits, labels.long(), self.weights, ignore_index=IGNORE, reduction="sum")
 
     def _dice(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Each crop's own, over the classes in its labels. A batch's Dice would depend on how the batch is cut."""
+        """Return the Dice loss, crop by crop. A whole batch's Dice would depend on how the batch is cut."""
         shares = _widened(logits).softmax(1) * (labels != IGNORE)[:, None]
         truth = labels[:, None] == torch.arange(logits.shape[1], device=labels.device).view(1, -1, 1, 1)
         pixels = truth.sum((2, 3))
         overlap = 2 * (shares * truth).sum((2, 3)) / (shares.sum((2, 3)) + pixels).clamp(min=1)
-        return ((1 - overlap.sum(1) / (pixels > 0).sum(1).clamp(min=1)) * self.mass(labels)).sum()
+        classes_present = (pixels > 0).sum(1).clamp(min=1)
+        crop_losses = 1 - overlap.sum(1) / classes_present
+        return (crop_losses * self.mass(labels)).sum()
 
 
 def check_loss(settings: TrainingSettings, classes: int) -> None:
@@ -96,26 +102,29 @@ def check_loss(settings: TrainingSettings, classes: int) -> None:
         raise InputError(f"loss={settings.loss} gives no single number with a gradient. {contract}")
 
 
-def class_weights(settings: TrainingSettings, dataset: Dataset) -> np.ndarray | None:
-    if settings.class_weights is None:
+def class_weights(setting: ClassWeights, dataset: Dataset) -> np.ndarray | None:
+    """Return a weight for each class of the dataset, or None where the loss is not weighted."""
+    if setting is None:
         return None
-    if settings.class_weights == "balanced":
+    if setting == "balanced":
         return _balanced(dataset)
-    if len(settings.class_weights) != len(classes := dataset.info.classes):
+    classes = dataset.info.classes
+    if len(setting) != len(classes):
         raise InputError(
-            f"class_weights has {len(settings.class_weights)} numbers, but the data has {len(classes)} classes. "
+            f"class_weights has {len(setting)} numbers, but the data has {len(classes)} classes. "
             f"Give one for each, in this order: {', '.join(info.name for info in classes)}."
         )
-    return np.array(settings.class_weights)
+    return np.array(setting)
 
 
 @lru_cache(maxsize=1)
 def _balanced(dataset: Dataset) -> np.ndarray:
-    """The median class's pixels over each class's, in the training crops. A class that they lack gets 1."""
+    """Weigh each class by the median class's pixels over its own, in the training crops. An absent one gets 1."""
     pixels = dataset.class_pixels("train")
     median = np.median(pixels[pixels > 0]) if pixels.any() else 1
     return np.where(pixels > 0, median / np.maximum(pixels, 1), 1.0)
 
 
 def _widened(logits: Tensor) -> Tensor:
+    """Widen 16-bit logits to float32, and leave float64 as it is."""
     return logits if logits.dtype == torch.float64 else logits.float()

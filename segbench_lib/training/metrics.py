@@ -17,10 +17,12 @@ class Metrics:
         self._limit = device.count_limit
         self._device_loss = torch.zeros(()).to(device.torch_device)
         self._device_counts = torch.zeros(classes, classes, dtype=torch.int64).to(device.torch_device)
-        self._loss, self._counts = 0.0, np.zeros((classes, classes), np.int64)
+        self._loss = 0.0
+        self._counts = np.zeros((classes, classes), np.int64)
         self._pending_pixels = 0
 
     def add(self, loss_sum: Tensor, confusion: Tensor, pixels: int) -> None:
+        """Add a batch, without waiting for the device unless its integers would overflow."""
         if self._pending_pixels + pixels > self._limit:
             self._drain()
         self._pending_pixels += pixels
@@ -28,14 +30,17 @@ class Metrics:
         self._device_counts += confusion
 
     def total(self, group: ProcessGroup) -> tuple[float, np.ndarray]:
-        """The mean loss of a labelled pixel and the confusion matrix, over all cards. Starts a new tally."""
+        """Return the mean loss of a labelled pixel and the confusion matrix, over all cards, and start anew."""
         self._drain()
         losses, matrices = zip(*group.gather((self._loss, self._counts)), strict=True)
-        self._loss, self._counts = 0.0, np.zeros_like(self._counts)
+        self._loss = 0.0
+        self._counts = np.zeros_like(self._counts)
         confusion = np.sum(matrices, axis=0)
-        return sum(losses) / (float(confusion.sum(1) @ self.class_weights) or 1), confusion
+        weighted_pixels = float(confusion.sum(1) @ self.class_weights)
+        return sum(losses) / (weighted_pixels or 1), confusion
 
     def _drain(self) -> None:
+        """Move the device's sums to the host."""
         self._loss += self._device_loss.item()
         self._counts += self._device_counts.cpu().numpy()
         self._device_loss.zero_()
@@ -44,8 +49,10 @@ class Metrics:
 
 
 def per_class(confusion: np.ndarray) -> dict[str, np.ndarray]:
-    """Each class's scores. NaN marks a class that is absent from both truth and prediction."""
-    hits, truth, predicted = np.diag(confusion), confusion.sum(1), confusion.sum(0)
+    """Return each class's scores. NaN marks a class that is absent from both truth and prediction."""
+    hits = np.diag(confusion)
+    truth = confusion.sum(1)
+    predicted = confusion.sum(0)
     ratios = {
         "mean_iou": (hits, truth + predicted - hits),
         "precision": (hits, predicted),
@@ -57,16 +64,18 @@ def per_class(confusion: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def scores(loss: float, confusion: np.ndarray) -> Scores:
+    """Average the scores over the classes that are present."""
     means = {name: float(np.nanmean(values)) for name, values in per_class(confusion).items()}
     return Scores(loss=loss, pixel_accuracy=float(np.trace(confusion) / confusion.sum()), **means)
 
 
 def all_class_means(confusion: np.ndarray) -> Means:
-    """The study's means, in which an absent class scores 0."""
+    """Average the scores as the study does: an absent class counts as 0."""
     return Means(**{name: float(np.nan_to_num(values).mean()) for name, values in per_class(confusion).items()})
 
 
 def final_scores(loss: float, confusion: np.ndarray, pixels: int, best_epoch: int) -> TestScores:
+    """Return all that a record keeps of the test."""
     return TestScores(
         **scores(loss, confusion).model_dump(),
         all_classes=all_class_means(confusion),

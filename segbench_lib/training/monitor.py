@@ -1,9 +1,9 @@
-"""Memory, power and signs of other work, read so that the loop does no extra work."""
+"""Memory, power and interference, read so that the loop does no extra work."""
 
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from segbench_lib.devices.base import Device, Meter, NoMeter
@@ -20,6 +20,8 @@ _SLIGHT_SHARE = 0.05  # of a peak
 
 
 class _Phase(Stored):
+    """The memory samples of one phase of a run, such as training or inference."""
+
     peak_bytes: int = 0
     reserved_bytes: int | None = None
     sum_bytes: int = 0
@@ -27,7 +29,7 @@ class _Phase(Stored):
     is_overstated: bool = False  # by a workspace that other graphs may have sized
 
 
-class Readings(Stored):
+class MonitorState(Stored):
     """All that the monitor has seen. It is part of a checkpoint."""
 
     phases: dict[str, _Phase] = {}
@@ -37,9 +39,12 @@ class Readings(Stored):
 
 
 class Monitor:
-    def __init__(self, device: Device):
-        self._device = device
-        self.seen = Readings()
+    """Watches one device while it works."""
+
+    def __init__(self, device: Device, own_pids: Collection[int] = ()):
+        self.device = device
+        self.own_pids = own_pids  # of further processes that belong to the run, such as its other ranks
+        self.seen = MonitorState()
         self._foreign_bytes = 0  # held by the process, but not for this work: earlier runs, figures, scratch cells
         self._left_at_bytes: int | None = None
         self._inherited_bytes = 0  # of workspace, before this work
@@ -52,33 +57,33 @@ class Monitor:
 
     def start_afresh(self) -> None:
         """Count nothing of what the process has come to hold since it opened the device."""
-        self._inherited_bytes = self._device.memory().workspace_bytes
-        if self._device.fresh_bytes is not None:
-            self._foreign_bytes = self._held_bytes() - self._device.fresh_bytes
+        self._inherited_bytes = self.device.memory().workspace_bytes
+        if self.device.fresh_bytes is not None:
+            self._foreign_bytes = self._held_bytes() - self.device.fresh_bytes
 
-    def go_back_to(self, watched: Readings) -> None:
-        """Forget the energy and the training memory of whatever came after `watched`."""
+    def go_back_to(self, state: MonitorState) -> None:
+        """Forget the energy and the training memory of whatever came after `state`."""
         phases = {name: phase for name, phase in self.seen.phases.items() if name not in ("train", "validation")}
-        self.seen = watched.model_copy(deep=True)
+        self.seen = state.model_copy(deep=True)
         self.seen.phases = phases | self.seen.phases
 
     @contextmanager
-    def working(self) -> Iterator[None]:
-        """What the process takes or frees between two such blocks is not counted."""
+    def included(self) -> Iterator[None]:
+        """Count this block's memory. What the process took or freed since the last such block is not counted."""
         self._come_back()
         yield
         self._leave()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        """Nor is what this block leaves behind."""
+    def excluded(self) -> Iterator[None]:
+        """Leave the memory that this block takes or frees out of the run's figures."""
         self._leave()
         yield
         self._come_back()
 
     def _held_bytes(self) -> int:
-        """Without the workspace, which this work uses too, whoever made it."""
-        use = self._device.memory()
+        """Return the memory in use, without the workspace. This work uses that too, whoever made it."""
+        use = self.device.memory()
         return use.allocated_bytes - use.workspace_bytes
 
     def _leave(self) -> None:
@@ -91,11 +96,11 @@ class Monitor:
 
     @contextmanager
     def memory(self, name: str) -> Iterator[None]:
-        """The allocator's own peak over a phase, and its average over time, inside steps too."""
+        """Track a phase's memory: the allocator's own peak, and the average over time, inside steps too."""
         phase = self.seen.phases.setdefault(name, _Phase())
 
         def sample() -> None:
-            use = self._device.memory()
+            use = self.device.memory()
             peak_bytes = (use.peak_allocated_bytes or use.allocated_bytes) - self._foreign_bytes
             phase.peak_bytes = max(phase.peak_bytes, peak_bytes)
             if use.peak_reserved_bytes is not None:
@@ -106,45 +111,56 @@ class Monitor:
             is_own = name in ("warm_up", "train") and use.workspace_bytes > self._inherited_bytes
             phase.is_overstated = not is_own and use.workspace_bytes > _SLIGHT_SHARE * max(0, phase.peak_bytes)
 
-        self._device.reset_peak_memory()
+        self.device.reset_peak_memory()
         with _every(MEMORY_PERIOD_S, sample):
             yield
         sample()
 
     @contextmanager
     def power(self) -> Iterator[None]:
-        """Add a stretch of training to the energy. The device must be idle at both ends."""
-        meter, seen = self.meter, self.seen
+        """Add this block to the energy of training. The device must be idle at both ends."""
+        meter = self.meter
+        seen = self.seen
         if meter is None:
             yield
             return
-        start_s, start_j = time.perf_counter(), meter.energy_j()
+        start_s = time.perf_counter()
+        start_j = meter.energy_j()
         taken: list[PowerReading] = []
 
         def sample() -> None:
             at_s = seen.metered_s + time.perf_counter() - start_s
-            reading = {"power_w": meter.power_w(), "clock_mhz": meter.clock_mhz(), "throttled": meter.throttled()}
-            taken.append(PowerReading.model_validate({"at_s": at_s, **reading}))
+            taken.append(
+                PowerReading(
+                    at_s=at_s, power_w=meter.power_w(), clock_mhz=meter.clock_mhz(), throttled=meter.throttled()
+                )
+            )
 
         with _every(POWER_PERIOD_S if start_j is not None else SUMMED_PERIOD_S, sample):
             yield
-        end_j, seconds = meter.energy_j(), time.perf_counter() - start_s
+        end_j = meter.energy_j()
+        seconds = time.perf_counter() - start_s
         watts = [reading.power_w for reading in taken if reading.power_w is not None]
         if start_j is not None and end_j is not None and end_j >= start_j:
             used_j: float | None = end_j - start_j
-            sample()  # so that a short stretch has a reading too
+            sample()  # so that a short interval has a reading too
         else:  # with no counter, a reading of the card now that it is idle would pull the mean down
             used_j = sum(watts) / len(watts) * seconds if watts else None
         seen.energy_j = None if used_j is None or seen.energy_j is None else seen.energy_j + used_j
         seen.metered_s += seconds
         seen.readings += taken
 
+    def start_watch(self) -> InterferenceWatch:
+        """Start watching for other work on the machine. `load` gives the result."""
+        return InterferenceWatch(self.own_pids)
+
     def load(self, watch: InterferenceWatch) -> Load:
-        """What the host has seen since `watch` began, and the card at this moment."""
+        """Return what the host has seen since `watch` began, and what the card shows at this moment."""
         meter = self.meter
         return watch.stop(meter.other_processes(watch.own_pids), meter.clock_mhz()) if meter else watch.stop()
 
     def phases(self) -> dict[str, PhaseMemory]:
+        """Return the memory of each phase that has been tracked."""
         return {
             name: PhaseMemory(
                 peak_allocated_bytes=None if phase.is_overstated else phase.peak_bytes,
@@ -156,7 +172,9 @@ class Monitor:
         }
 
     def summary(self, resident_bytes: int) -> Memory:
-        device, phases = self._device, self.phases()
+        """Return the record's `memory`."""
+        device = self.device
+        phases = self.phases()
         train = phases["train"]
         # A pool is reserved whole at start-up, so there only what is in use limits the next allocation.
         taken = train.peak_reserved_bytes if device.memory_kind == "allocator" else train.peak_allocated_bytes
@@ -170,18 +188,21 @@ class Monitor:
         )
 
     def energy(self) -> Energy | None:
+        """Return the record's `energy`, or None where the device has no meter."""
         if self.meter is None:
             return None
         seen = self.seen
+        stride = math.ceil(len(seen.readings) / _MOST_READINGS) or 1
         return Energy(
             source=self.meter.source,
             train_j=(seen.energy_j or None) if seen.metered_s >= MIN_ENERGY_WINDOW_S else None,
-            readings=seen.readings[:: math.ceil(len(seen.readings) / _MOST_READINGS) or 1],
+            readings=seen.readings[::stride],
         )
 
 
 @contextmanager
 def _every(period_s: float, sample: Callable[[], None]) -> Iterator[None]:
+    """Call `sample` from a thread, at this period, while the block runs."""
     stop = threading.Event()
 
     def repeat() -> None:

@@ -30,28 +30,30 @@ _DEVICE_SEED = 2  # not that of the answers, so that a CPU is judged like a card
 
 
 class DeterminismMode(NamedTuple):
-    """Devices draw different random numbers, so chance is taken out of a network before it is compared."""
+    """A way to take randomness out of a network, since devices draw different random numbers."""
 
-    is_at_rest: Callable[[nn.Module], bool]  # whether a layer behaves as in inference
+    is_in_eval_mode: Callable[[nn.Module], bool]  # whether a layer behaves as in inference
     fixes_draws: bool
 
     def start_training(self, network: Segmenter) -> None:
+        """Put the network in training mode, but for the layers that this mode turns off."""
         for layer in network.train().network.modules():
-            layer.training = layer.training and not self.is_at_rest(layer)
+            layer.training = layer.training and not self.is_in_eval_mode(layer)
 
     @contextmanager
     def applied(self, seed: int = _DEVICE_SEED) -> Iterator[None]:
+        """Seed every generator for this block."""
         with seeded(0), FixedDraws() if self.fixes_draws else nullcontext():
             torch.default_generator.manual_seed(seed)  # Python's and numpy's numbers are the same for every device
             yield
 
 
 def _is_bare(layer: nn.Module) -> bool:
-    """Such as dropout and stochastic depth, from whatever library."""
+    """Say whether a layer has no children and no state, like dropout and stochastic depth from any library."""
     return not any(True for _ in layer.children()) and not layer.state_dict()
 
 
-# The mildest first. The last also stills what is drawn out of Python's sight, as in recurrent or scripted layers.
+# The mildest first. The last also turns off what is drawn out of Python's sight, as in recurrent or scripted layers.
 _MODES = (
     DeterminismMode(_is_bare, fixes_draws=False),
     DeterminismMode(_is_bare, fixes_draws=True),
@@ -60,6 +62,8 @@ _MODES = (
 
 
 class _Answers(NamedTuple):
+    """What the network gives in float64 on the CPU."""
+
     outputs: Tensor
     gradient: Tensor
     inferred: Tensor
@@ -83,7 +87,7 @@ class ParityCheck:
     def if_possible(
         cls, network: nn.Module, classes: int, settings: TrainingSettings | None = None
     ) -> "ParityCheck | None":
-        """None for a user's network that fixes its input's size or type, or whose chance cannot be taken out."""
+        """Return a check, or None for a network that fixes its input's size or type, or that stays random."""
         try:
             return cls(network, classes, settings)
         except InputError:
@@ -92,44 +96,51 @@ class ParityCheck:
             return None
 
     def measure(self, device: Device, recipe: Recipe) -> Parity:
-        answers, mode = self._answers, self._mode
+        """Run the batch on the device with this recipe, and return its errors."""
         engine = Engine(device, self._network, self._classes, self._settings, recipe)
-        if self._class_weights is not None:
-            engine.set_class_weights(self._class_weights)
-        images, labels = self._images.to(device.torch_device), self._labels.to(device.torch_device)
+        engine.set_class_weights(self._class_weights)
+        images = self._images.to(device.torch_device)
+        labels = self._labels.to(device.torch_device)
         output_error, gradient_error = self._training_errors(engine, images, labels)
-
-        engine.load_weights(self._decoy_weights)
-        engine.start_evaluating()
-        with mode.applied():
-            for _ in range(GRAPH_CALLS if recipe.graphs else 1):
-                engine.score(*self._decoy_batch(device))
-                engine.predict(self._decoy_batch(device)[0])
-        engine.load_weights(answers.later_weights)
-        engine.start_evaluating()
-        engine.metrics.total(engine.group)  # drops what the decoys and the training steps counted
-        likeliest = answers.inferred.argmax(1).to(labels.dtype).to(device.torch_device)
-        with mode.applied():
-            scored = _error(engine.score(images, likeliest), answers.inferred)
-        counted = _least_counted_error(engine.metrics.total(engine.group)[1], answers.inferred)
-        with mode.applied():
-            predicted = _least_error(engine.predict(images), answers.inferred)
         output_tolerance, gradient_tolerance = TOLERANCES[recipe.precision]
         return Parity(
             output_error=output_error,
             gradient_error=gradient_error,
-            inference_error=_worst(scored, counted, predicted),
+            inference_error=self._inference_error(engine, images),
             output_tolerance=output_tolerance,
             gradient_tolerance=gradient_tolerance,
         )
 
+    def _inference_error(self, engine: Engine, images: Tensor) -> float | None:
+        """Return the worst error among the logits, the confusion matrix and the predicted labels."""
+        exact = self._answers.inferred
+        engine.load_weights(self._other_weights)
+        engine.start_evaluating()
+        with self._mode.applied():
+            for _ in range(GRAPH_CALLS if engine.recipe.graphs else 1):
+                other_images, other_labels = self._other_batch(engine.device)
+                engine.score(other_images, other_labels)
+                engine.predict(other_images)
+        engine.load_weights(self._answers.later_weights)
+        engine.start_evaluating()
+        engine.read_metrics()  # drops what has been counted so far
+
+        likeliest = exact.argmax(1).to(self._labels.dtype).to(engine.device.torch_device)
+        with self._mode.applied():
+            scored = _error(engine.score(images, likeliest), exact)
+        _, confusion = engine.read_metrics()
+        with self._mode.applied():
+            predicted = _least_error(engine.predict(images), exact)
+        return _worst(scored, _least_counted_error(confusion, exact), predicted)
+
     def _training_errors(self, engine: Engine, images: Tensor, labels: Tensor) -> tuple[float | None, float | None]:
+        """Return the errors of the outputs and of the gradients, in one training step."""
         engine.start_training()
         self._mode.start_training(engine.model)
         if engine.recipe.training_graphs:
-            engine.load_weights(self._decoy_weights)
+            engine.load_weights(self._other_weights)
             with self._mode.applied():
-                engine.backward(*self._decoy_batch(engine.device))
+                engine.backward(*self._other_batch(engine.device))
             engine.device.mark_step()
             engine.load_weights(self._network.state_dict())
         for _ in range(_MOST_SCALES):
@@ -146,17 +157,18 @@ class ParityCheck:
         return output_error, gradient_error
 
     @property
-    def _decoy_weights(self) -> dict[str, Tensor]:
+    def _other_weights(self) -> dict[str, Tensor]:
         """Graphs are recorded with other weights and crops, so that one which replays those shows up."""
         negated = {name: -weight.detach() for name, weight in self._network.named_parameters(remove_duplicate=False)}
         return self._network.state_dict() | negated
 
-    def _decoy_batch(self, device: Device) -> tuple[Tensor, Tensor]:
+    def _other_batch(self, device: Device) -> tuple[Tensor, Tensor]:
         return (255 - self._images).to(device.torch_device), self._labels.flip(1).to(device.torch_device)
 
     def _repeatable_answers(self) -> tuple[DeterminismMode, _Answers]:
-        answers, is_steady = self._exact(_MODES[0], seed=0)
-        if is_steady:
+        """Find the mildest mode under which the network gives the same answers twice."""
+        answers, is_deterministic = self._exact(_MODES[0], seed=0)
+        if is_deterministic:
             return _MODES[0], answers
         for mode in _MODES[1:]:
             with suppress(RuntimeError):  # a checkpointed layer notices that it is recomputed without the mode
@@ -166,12 +178,13 @@ class ParityCheck:
         raise ValueError("The network gives other answers each time.")
 
     def _exact(self, mode: DeterminismMode, seed: int) -> tuple[_Answers, bool]:
-        """The answers, and whether no chance was seen in them."""
+        """Work out the answers in float64. Also returns whether they were free of randomness."""
         exact = Segmenter(copy.deepcopy(self._network), self._settings.normalise).double()
         loss = Loss(self._settings, self._classes).double()
         if self._class_weights is not None:
             loss.weights = torch.from_numpy(self._class_weights)
-        images, labels = self._images.permute(0, 3, 1, 2).double() / 255, self._labels.long()
+        images = self._images.permute(0, 3, 1, 2).double() / 255
+        labels = self._labels.long()
         mode.start_training(exact)
         with mode.applied(seed):
             before = generator_states()
@@ -183,26 +196,32 @@ class ParityCheck:
                 if isinstance(layer, _BatchNorm):
                     layer.momentum = 1.0
             with torch.no_grad():
-                is_steady = _is_same(exact(images), heads[0]) and generator_states() == before
+                is_deterministic = _is_same(exact(images), heads[0]) and generator_states() == before
         with mode.applied(seed), torch.no_grad():
             inferred = exact.eval()(images)
-            is_steady = is_steady and generator_states() == before
+            is_deterministic = is_deterministic and generator_states() == before
         gradient = torch.cat([part.flatten() for part in parts])
-        return _Answers(heads[0].detach(), gradient, inferred, exact.float().network.state_dict()), is_steady
+        return _Answers(heads[0].detach(), gradient, inferred, exact.float().network.state_dict()), is_deterministic
 
 
 def parity_of(
     device: Device, network: nn.Module, classes: int, settings: TrainingSettings | None = None
 ) -> Callable[[Recipe], Parity | None]:
-    """Measures any recipe of `network`. The float64 answers are worked out once, when first needed."""
-    answers = cache(lambda: ParityCheck.if_possible(network, classes, settings))
-    return lambda recipe: check.measure(device, recipe) if (check := answers()) else None
+    """Return a function that measures any recipe of `network`. The float64 answers are worked out once."""
+    cached_check = cache(lambda: ParityCheck.if_possible(network, classes, settings))
+
+    def measure(recipe: Recipe) -> Parity | None:
+        check = cached_check()
+        return check.measure(device, recipe) if check else None
+
+    return measure
 
 
 @torch.no_grad()
 def _without_zero_layers(network: nn.Module) -> nn.Module:
-    """A copy. A head or a residual branch that starts at zero would hide all that comes before it."""
-    network, generator = copy.deepcopy(network), torch.Generator().manual_seed(0)
+    """Return a copy with no layer of zeros. A head or a residual branch of zeros would hide all before it."""
+    network = copy.deepcopy(network)
+    generator = torch.Generator().manual_seed(0)
     for name, weight in network.named_parameters():
         if weight.is_floating_point() and weight.ndim and not name.endswith("bias") and not weight.any():
             weight.copy_(torch.randn(weight.shape, generator=generator) * 0.3 / math.sqrt(weight[:1].numel() or 1))
@@ -218,6 +237,7 @@ def _error(found: Tensor, exact: Tensor) -> float | None:
 
 
 def _relative(distance: Tensor | float, exact: Tensor) -> float | None:
+    """Divide a distance by the exact answer's norm. None where that is not finite."""
     error = (distance / exact.norm()).item()
     return error if math.isfinite(error) else None
 
@@ -227,19 +247,21 @@ def _worst(*errors: float | None) -> float | None:
 
 
 def _least_counted_error(confusion: np.ndarray, exact: Tensor) -> float | None:
-    """The smallest error in logits that could give this confusion matrix, with the exact labels as its truth."""
+    """Return the smallest error in logits that could give this confusion matrix, whose truth is the exact labels."""
     gaps = (exact.amax(1, keepdim=True) - exact).movedim(1, -1)
-    likeliest, squares = exact.argmax(1), 0.0
+    likeliest = exact.argmax(1)
+    squares = 0.0
     for truth, counts in enumerate(torch.from_numpy(confusion)):
         nearest_first = gaps[likeliest == truth].sort(0).values
         if counts.sum() != len(nearest_first):
             return None
-        squares += nearest_first[torch.arange(len(nearest_first))[:, None] < counts].square().sum().item()
+        is_counted = torch.arange(len(nearest_first))[:, None] < counts
+        squares += nearest_first[is_counted].square().sum().item()
     return _relative(math.sqrt(squares / 2), exact)
 
 
 def _least_error(predicted: Tensor, exact: Tensor) -> float | None:
-    """The smallest error in logits that could give these labels. A near tie that falls the other way costs little."""
+    """Return the smallest error in logits that could give these labels. A near tie that flips costs little."""
     chosen = predicted.cpu().long()[:, None]
     if chosen.max() >= exact.shape[1]:
         return None

@@ -1,7 +1,5 @@
 """A finished run's best weights, for segmenting one's own pictures."""
 
-import base64
-import io
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ from segbench_lib.models import Segmenter, build_model, refresh_code, source_dig
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import ClassInfo, Result, checkpoints_id_of, read_result
 from segbench_lib.training.checkpoint import read_checkpoint
+from segbench_lib.training.gallery import png_base64
 
 _STRIDE = 32  # sides are padded to a multiple of this, which any usual network can halve and double again
 _SHOWN_SIDE = 480
@@ -32,6 +31,8 @@ _TOO_DEEP = (
 
 @dataclass(frozen=True, repr=False)
 class Segmentation:
+    """A picture with its predicted classes. A notebook shows it with a legend."""
+
     picture: Image.Image
     labels: np.ndarray  # uint8 [height, width] at the picture's own size: positions in `classes`
     classes: list[ClassInfo]
@@ -42,6 +43,7 @@ class Segmentation:
         return Image.fromarray(np.array([info.colour for info in self.classes], np.uint8)[self.labels])
 
     def _shares(self) -> list[tuple[ClassInfo, float]]:
+        """Return each class that was predicted with its share of the pixels, the largest first."""
         counts = np.bincount(self.labels.ravel(), minlength=len(self.classes))
         return [(self.classes[at], counts[at] / counts.sum()) for at in np.argsort(-counts) if counts[at]]
 
@@ -59,6 +61,8 @@ class Segmentation:
 
 @dataclass(frozen=True, repr=False)
 class Trained:
+    """A finished run's network, ready to segment pictures."""
+
     network: torch.nn.Module  # as its builder gives it
     classes: list[ClassInfo]
     frame_height: int  # of the frames that it learnt from
@@ -67,7 +71,7 @@ class Trained:
     image_range: Sequence[float] | None = None
 
     def segment(self, picture: str | Path | Image.Image | np.ndarray, frame_height: int | None = None) -> Segmentation:
-        """A file, a PIL image or a uint8 array, of any size, with the bands that the training data's files had.
+        """Segment a file, a PIL image or a uint8 array, of any size, with the bands that the training data had.
 
         A network knows things at the scale it saw them, so a taller picture is scaled down to `frame_height` rows,
         as the frames were. The labels come back at the picture's own size.
@@ -79,7 +83,8 @@ class Trained:
         height = min(image.height, rows)
         width = max(1, round(image.width * height / image.height))
         pixels = torch.from_numpy(np.array(image.resize((width, height), Image.Resampling.BOX)))
-        padded = F.pad(pixels.permute(2, 0, 1)[None] / 255, (0, -width % _STRIDE, 0, -height % _STRIDE), "replicate")
+        batch = pixels.permute(2, 0, 1)[None] / 255
+        padded = F.pad(batch, (0, -width % _STRIDE, 0, -height % _STRIDE), "replicate")
         with torch.no_grad():
             logits = Segmenter(self.network, self.normalise)(padded)
         labels = logits[0, :, :height, :width].argmax(0).byte().numpy()
@@ -91,7 +96,7 @@ class Trained:
 
 
 def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None) -> Trained:
-    """The network of a `results_<run>.json`, on the CPU, with its class names and the scale of its frames.
+    """Load the network of a `results_<run>.json` onto the CPU, with its class names and the scale of its frames.
 
     `model_args` replace those of the run, such as a path that is another one here.
     """
@@ -133,12 +138,12 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
 
 
 def _weights_of(result: Result) -> str:
-    """Records of format 1 do not say, but the folder's name follows from them."""
+    """Return the path of the best checkpoint. Records of format 1 do not give it, but it follows from them."""
     return result.weights or f"checkpoints/{result.run.name}-{checkpoints_id_of(result)}/best.pt"
 
 
 def _height_in_prepared_data(data_folder: Path, result: Result) -> int:
-    """For the first release's weights, which do not hold it."""
+    """Look the frames' height up in the prepared data, for the earliest checkpoints, which do not hold it."""
     for splits in data_folder.glob(f"*/{FILE_NAME}"):
         if result.data.fingerprint.encode() in splits.read_bytes():
             return Dataset(splits.parent).frame_height
@@ -150,6 +155,7 @@ def _height_in_prepared_data(data_folder: Path, result: Result) -> int:
 def _as_image(
     picture: str | Path | Image.Image | np.ndarray, bands: Sequence[int] | None, levels: Sequence[float] | None
 ) -> Image.Image:
+    """Read any kind of picture as 8-bit RGB, as the training data was read."""
     if isinstance(picture, Image.Image):
         if picture.mode[0] in "IF":
             raise InputError(_TOO_DEEP)
@@ -157,7 +163,8 @@ def _as_image(
     if isinstance(picture, str | Path):
         try:
             path = project_folder() / Path(picture).expanduser()
-            if (header := read_header(path)).is_deep and not levels:
+            header = read_header(path)
+            if header.is_deep and not levels:
                 raise InputError(_TOO_DEEP)
             return read_image(
                 path, header.orientation, None, bands, Window(levels[0], levels[1], False) if levels else None
@@ -166,7 +173,8 @@ def _as_image(
             raise InputError(f"These files {error.problem}: {error.detail}") from None
     pixels = np.asarray(picture)
     if bands and pixels.ndim in (2, 3):
-        if (count := np.atleast_3d(pixels).shape[2]) < max(bands):
+        count = np.atleast_3d(pixels).shape[2]
+        if count < max(bands):
             raise InputError(f"The network learnt from band {max(bands)} of its pictures, and this one has {count}.")
         pixels = np.atleast_3d(pixels)[..., [band - 1 for band in np.resize(bands, 3)]]
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)) or not pixels.size:
@@ -177,7 +185,7 @@ def _as_image(
 
 
 def _image_tag(image: Image.Image, text: str) -> str:
-    scale, file = _SHOWN_SIDE / max(image.size), io.BytesIO()
+    scale = _SHOWN_SIDE / max(image.size)
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    image.resize(size, Image.Resampling.NEAREST).save(file, "PNG")
-    return f'<img alt="{text}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    shown = image.resize(size, Image.Resampling.NEAREST)
+    return f'<img alt="{text}" src="data:image/png;base64,{png_base64(shown)}">'

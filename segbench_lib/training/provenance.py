@@ -29,6 +29,7 @@ def environment(
     machine: str | None = None,
     libraries: Mapping[str, str] | None = None,
 ) -> Environment:
+    """Describe the hardware and software that this process runs on."""
     versions = {"segbench": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     for name in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -50,17 +51,19 @@ def environment(
 
 
 def recorded_settings(params: Params) -> dict[str, Any]:
-    """First weights from a hub count by their content too, since a name there may come to stand for others."""
+    """Return the settings as a record holds them. Weights from a hub count by content, since a name there can move."""
     if params.first_weights:
         params = params.changed(first_weights=str(weights_file(params.first_weights)))
     return scalar_settings(params)
 
 
 def model_libraries(params: Params, network: nn.Module) -> dict[str, str]:
-    """The versions of what a user's model and loss import, and of whatever defines the network's layers."""
-    if not (packages := imported_packages(params.model) | imported_packages(params.loss)):
+    """Return the versions of what a user's model and loss import, and of whatever defines the network's layers."""
+    packages = imported_packages(params.model) | imported_packages(params.loss)
+    if not packages:
         return {}
-    packages |= {kind.__module__.partition(".")[0] for layer in network.modules() for kind in type(layer).__mro__}
+    for layer in network.modules():
+        packages |= {kind.__module__.partition(".")[0] for kind in type(layer).__mro__}
     packages = (packages & sys.modules.keys()) - {"torch", PACKAGE.name, *sys.stdlib_module_names}
     owners = metadata.packages_distributions() if packages else {}
     names = sorted({name for package in packages for name in owners.get(package, ())})
@@ -68,15 +71,14 @@ def model_libraries(params: Params, network: nn.Module) -> dict[str, str]:
 
 
 def installed_libraries() -> dict[str, str]:
-    """All of them, to hold against those that a record names."""
+    """Return the version of every installed library, to compare with those that a record names."""
     found = reversed(list(metadata.distributions()))  # the first on the path is the one that is imported
     return {str(one.metadata["Name"]).lower(): one.version for one in found}
 
 
 def _commit() -> str | None:
+    """Return the commit of segbench's own checkout, if it is one."""
     if not (PACKAGE.parent / ".git").exists():  # an installed copy may lie inside someone else's repository
         return None
-    return (
-        tool_output("git", "-C", str(PACKAGE.parent), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*")
-        or None
-    )
+    describe = ["describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    return tool_output("git", "-C", str(PACKAGE.parent), *describe) or None

@@ -1,166 +1,403 @@
-"""One benchmark run: training to the last epoch and the test, on top of the shared steps, ending in a record."""
+"""One run: a device, a recipe and a seed, from the first weights to a record.
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+Each step is safe to interrupt and to call again. It works on the Trainer, and keeps what it found only once it has
+ended. If it does not end, the Trainer is dropped and the next step builds another. So an interrupt is a restart.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
 
 from segbench_lib.data import Dataset
 from segbench_lib.devices.base import Device
-from segbench_lib.errors import InputError
+from segbench_lib.errors import InputError, SegbenchError
 from segbench_lib.files import from_project, locked
-from segbench_lib.interrupts import uninterrupted
+from segbench_lib.interrupts import explain_interrupt, uninterrupted
 from segbench_lib.params import Params
-from segbench_lib.records import Epoch, Prediction, Result, TestScores
+from segbench_lib.records.schema import Epoch, Latency, Launch, Parity, Result, Spread, TestScores, TimedEpoch
+from segbench_lib.records.store import checkpoints_id
+from segbench_lib.training import probes
+from segbench_lib.training.autotune import Autotuner, fastest
 from segbench_lib.training.checkpoint import Checkpoints, Progress
-from segbench_lib.training.console import GrowingFigure
+from segbench_lib.training.config import Budget, RunConfig
+from segbench_lib.training.console import Console, GrowingFigure
+from segbench_lib.training.distributed import ProcessGroup
+from segbench_lib.training.failures import explained
 from segbench_lib.training.gallery import gallery
+from segbench_lib.training.loaders import with_usable_loader
 from segbench_lib.training.loop import epoch_in_steps
-from segbench_lib.training.saving import file_record, name_beside_others
-from segbench_lib.training.steps import Steps, speed_line
-from segbench_lib.training.timing import Clock, added
+from segbench_lib.training.losses import class_weights
+from segbench_lib.training.monitor import Monitor, MonitorState
+from segbench_lib.training.network import build_network
+from segbench_lib.training.parity import parity_of
+from segbench_lib.training.recipes import applicable, default_recipe
+from segbench_lib.training.recorder import Recorder, RunLabel, label_of_new_run, label_of_saved_run
+from segbench_lib.training.saving import name_beside_others, save_record
+from segbench_lib.training.timing import Clock, add_parts
 from segbench_lib.training.trainer import Trainer
 from segbench_lib.units import duration, plural
 
+T = TypeVar("T")
+EVERY_EPOCH = Budget()
+SHORT_EPOCHS = 3  # that share a budget of seconds
 _TRAINING_PARTS = ("data_wait", "steps", "validation", "checkpoints")
 _LOCK_WAIT_S = 30  # for a kernel that outlives its killed parent by a few seconds
 
 
-class Run(Steps):
-    """Call `fit`, `test`, `time_steps` and `save` in that order; the other steps are optional.
+class Run:
+    """Call `fit`, `test`, `time_steps` and `save` in that order. The other steps are optional.
 
-    Any of them may be interrupted, and called again.
+    With a budget of seconds, it times the saved run of these settings again, and leaves that run's record as it is.
     """
 
-    def __init__(self, device: Device, dataset: Dataset, params: Params, recipe: str, seed: int):
-        super().__init__(device, dataset, params, recipe, seed)
-        if self.recipe.compiler:
-            device.empty_compile_cache()  # or the warm-up would depend on what ran before
-        folder = params.results_folder / "checkpoints" / f"{self.name}-{self._setting}"
+    _trainers_built = 0  # in this process
+
+    def __init__(
+        self, device: Device, dataset: Dataset, params: Params, recipe: str, seed: int, budget: Budget = EVERY_EPOCH
+    ):
+        group = ProcessGroup(device)
+        clock = Clock(device)
+        self._params = params
+        self._budget = budget
+        label = self._label(device, dataset, recipe, seed)
+        self.name = label.name
+        self._console = Console(label.name, label.log_folder, group.is_rank_zero)
+        self._monitor = Monitor(device)
+        self._recorder = Recorder(label, params, recipe)
+        self._trainer: Trainer | None = None
+        self._progress = Progress()
+        setup_id = checkpoints_id(label.key, group.size, device.hardware, str(torch.__version__))
+
+        with explained(device, params.batch_size):
+            with clock.part("setup"):
+                weights = self._class_weights(dataset)  # a wrong number of them is refused before any autotuning
+                self._built = build_network(params, dataset.info, seed)
+            for topic, text in self._built.notes.items():
+                self._note(topic, text)
+            network = self._built.network
+            self._measure_parity = parity_of(device, network, len(dataset.info.classes), params)
+            chosen = label.recipe or default_recipe(device, recipe, params, params.compile)
+            if recipe == "tuned" and params.autotune != "off" and not label.recipe:
+                with clock.part("autotune"):
+                    autotuner = Autotuner(device, group, network, dataset, params, self._measure_parity)
+                    self._recorder.candidates = autotuner.run(setup_id, may_compile=not budget.is_short)
+                chosen = fastest(self._recorder.candidates)
+
+        self.model = self._built.info
+        self.recipe = applicable(with_usable_loader(chosen, device, dataset, params.workers), network)
+        self._config = RunConfig(
+            device, group, dataset, params, network, self.recipe, seed, weights, self._built.has_idle_weights
+        )
+        if self._config.batch_size < params.batch_size:
+            self._note("batch", f"The batch holds {self._config.batch_size} crops, since training has no more.")
+        self._recorder.parts_s["setup"] = clock.spent()
+        folder = params.results_folder / "checkpoints" / f"{self.name}-{setup_id}"
         self._checkpoints = Checkpoints(folder, in_background=device.kind != "cpu")
-        self._test: tuple[TestScores, float] | None = None
-        self._predictions: list[Prediction] = []
-        group = self._config.group
-        with self._locked():
-            state = group.gather(self._checkpoints.latest() if group.is_rank_zero else None)[0]
-        self._progress = Progress.from_checkpoint(state).resumed() if state else Progress()
-        for name in self._checkpoints.damaged:
-            self._found.notes[name] = f"Passed over the damaged checkpoint {name}."
+        if not budget.is_short:
+            self._load_progress()
 
     @property
     def history(self) -> list[Epoch]:
+        """The finished epochs."""
         return list(self._progress.history)
 
-    def fit(self, draw: Callable[[Sequence[Epoch]], object] | None = None) -> list[Epoch]:
-        """Train to the last epoch, from the last finished one. Every epoch ends in a checkpoint.
+    def check_parity(self) -> Parity | None:
+        """Compare one fixed batch's outputs and gradients with float64 on the CPU."""
+        with self._timed_step("check_parity", "probes"), self._monitor.excluded():
+            self._recorder.parity = self._measure_parity(self.recipe)
+        if not self._recorder.parity:
+            reason = "the network does not run in float64 on 64x64 crops, or not twice alike"
+            self._note("parity", f"Parity was not measured: {reason}.")
+        return self._recorder.parity
+
+    def warm_up(self) -> None:
+        """Compile, fill caches and start workers, on a clock of their own. The weights stay as they were."""
+        with self._step():
+            self._ready_trainer()
+
+    def fit(self, draw: Callable[[Sequence[Epoch]], object] | None = None) -> Sequence[TimedEpoch]:
+        """Train for the budget, going on from the last finished epoch. Returns the epochs.
 
         In a notebook, what `draw` makes of the epochs so far is shown, and grows with them.
         """
+        if self._budget.is_short:
+            return self.time_epochs()
         figure = GrowingFigure(draw)
-        with self._working(), self._locked():
-            while len(self.history) < self._config.params.epochs:
-                self._train_epoch(self._ready())
-                with self._monitor.aside():
+        with self._step(), self._checkpoints_locked():
+            while self._epochs_left:
+                self._train_epoch(self._ready_trainer())
+                with self._monitor.excluded():
                     figure.update(self.history)
             clock = Clock(self._config.device)
             with clock.part("checkpoints"):
                 self._checkpoints.wait()
-            self._progress = self._progress.charged(clock.spent())
+            self._progress = self._progress.with_time(clock.spent())
         figure.finish(self.history)
         return self.history
 
-    def test(self) -> TestScores:
-        """Score the weights of the best validation mIoU on the test split."""
-        if len(self.history) < self._config.params.epochs:
-            raise InputError(
-                f"Call run.fit() first: {len(self.history)} of {self._config.params.epochs} epochs are done."
-            )
-        self.warm_up()
-        with self._step("test", "test") as clock:
-            trainer = self._ready()
-            trainer.engine.load_weights(self._progress.best["model"])
-            self._test = trainer.test(clock, self._progress.best["epoch"])
-        self._predictions = (
-            self._probe("gallery", lambda *_: gallery(trainer.loop, self._config.dataset), together=True) or []
-        )
-        return self._test[0]
+    def time_epochs(self, epochs: int = SHORT_EPOCHS, most_s: float | None = None) -> list[TimedEpoch]:
+        """Time the first `most_s` of some epochs, with no validation. By default they share the budget's seconds."""
+        if self._budget.seconds is None:
+            raise InputError("This run has no budget of seconds. Call run.fit() to train its epochs.")
+        most_s = most_s or self._budget.seconds / epochs
+        self._recorder.short_epochs = []
+        history = []
+        with self._step():
+            trainer = self._ready_trainer()
+            self._monitor.go_back_to(MonitorState())
+            trainer.engine.rewind()
+            clock = Clock(self._config.device)
+            for epoch in range(epochs):
+                steps = min(len(trainer.loop.epoch_batches(epoch)), math.ceil(most_s / trainer.step_s))
+                title = f"timing {epoch + 1}/{epochs}"
+                with self._monitor.power(), self._console.bar(title, steps) as bar:
+                    timed, _ = trainer.train_epoch(clock, epoch, steps, bar.update)
+                history.append(timed)
+                self._console.say(f"{title}: {_speed(timed)}")
+            self._recorder.parts_s["time_epochs"] = clock.spent()
+            self._recorder.short_epochs = history
+        return history
 
-    def save(self) -> Result:
+    def test(self) -> TestScores | None:
+        """Score the weights of the best validation mIoU on the test split. A short run has none, and gives None."""
+        if self._budget.is_short:
+            return None
+        if self._epochs_left:
+            raise InputError(f"Call run.fit() first: {len(self.history)} of {self._params.epochs} epochs are done.")
+        self.warm_up()
+        recorder = self._recorder
+        best = self._progress.best
+        with self._timed_step("test", "test") as clock:
+            trainer = self._ready_trainer()
+            trainer.engine.load_weights(best["model"])
+            recorder.test, recorder.test_samples_per_s = trainer.test(clock, best["epoch"])
+        predictions = self._probe("gallery", lambda _: gallery(trainer.loop, self._config.dataset), all_ranks=True)
+        recorder.predictions = predictions or []
+        return recorder.test
+
+    def time_steps(self) -> Spread | None:
+        """Time single training steps, and the matrix rate that the device reaches."""
+        recorder = self._recorder
+        steps = min(self._params.probe_steps, self._budget.most_probe_steps)
+        recorder.step_times = self._probe("step", lambda trainer: trainer.time_steps(steps), all_ranks=True)
+        if self._params.trace and not self._budget.is_short:
+            self._trace_steps()
+        precision = self.recipe.precision
+        recorder.matrix_tflops = self._probe("matrix", lambda _: probes.matrix_tflops(self._monitor, precision))
+        return recorder.step_times.alone_ms if recorder.step_times else None
+
+    def time_inference(self) -> list[Latency]:
+        """Time queries at batch 1 and at the training batch, with and without the transfer from the host."""
+        seconds = min(self._params.latency_seconds, self._budget.most_latency_s)
+        self._recorder.inference = self._probe("inference", lambda trainer: trainer.time_inference(seconds)) or []
+        return self._recorder.inference
+
+    def save(self) -> Result | Launch:
         """Write the record, last and atomically. One of other settings stays beside it; a repeat is set aside."""
-        if not self._test:
-            raise InputError("Call run.test() first.")
-        self._require_probe()
-        folder = self._config.params.results_folder
-        with self._working(), self._locked(), uninterrupted():
-            result = Result(
-                **self._measured(self.history, self._test[1], self._progress.resumed_at),
-                test=self._test[0],
-                predictions=self._predictions,
-                kernels=self._found.kernels,
-                weights=(self._checkpoints.folder / "best.pt").relative_to(folder).as_posix(),
-            )
-            if self._config.group.is_rank_zero:
-                # What `load_trained` needs. A builder wants paths, which the record's `model_args` do not hold.
-                rest = self._config.params.model_dump(include={"model_args", "image_bands", "image_range"})
-                rest |= {"frame_height": self._config.dataset.frame_height, "model_source": self._model_source}
-                rest["test_loss"] = result.test.loss  # tells them from a repeat's, which come to lie in this folder
-                path = self._checkpoints.save_best(self._progress.best | rest | {"params": result.params})
-                self._console.say(f"saved {from_project(path)}")
-                result.run.name = name_beside_others(folder, result, self._console.say)
-                file_record(folder / f"results_{result.run.name}.json", result, self._console.say)
-                self._checkpoints.drop_epochs()
-            self._close()
-        return result
+        self._recorder.require_steps(self._budget)
+        with self._step():
+            record = self._save_launch() if self._budget.is_short else self._save_result()
+            self._drop_trainer()
+        return record
+
+    # What a screening does its own way.
+
+    def _label(self, device: Device, dataset: Dataset, recipe: str, seed: int) -> RunLabel:
+        label_of = label_of_saved_run if self._budget.is_short else label_of_new_run
+        return label_of(device, dataset.info, self._params, recipe, seed)
+
+    def _class_weights(self, dataset: Dataset) -> np.ndarray | None:
+        return class_weights(self._params.class_weights, dataset)
+
+    # Training and saving.
+
+    @property
+    def _epochs_left(self) -> int:
+        return self._params.epochs - len(self.history)
+
+    def _load_progress(self) -> None:
+        """Take up the latest checkpoint, if an earlier process left one."""
+        group = self._config.group
+        if self.recipe.compiler:
+            self._config.device.empty_compile_cache()  # or the warm-up would depend on what ran before
+        with self._checkpoints_locked():
+            state = group.from_rank_zero(self._checkpoints.latest() if group.is_rank_zero else None)
+        if state:
+            self._progress = Progress.from_checkpoint(state).resumed()
+        for name in self._checkpoints.damaged:
+            self._note(name, f"Passed over the damaged checkpoint {name}.")
 
     def _train_epoch(self, trainer: Trainer) -> None:
-        epoch, epochs = len(self.history), self._config.params.epochs
-        clock, steps = Clock(self._config.device), len(trainer.loop.epoch_batches(epoch))
+        """Train and validate the next epoch, and write its checkpoint."""
+        number = len(self.history)
+        title = f"epoch {number + 1}/{self._params.epochs}"
+        steps = len(trainer.loop.epoch_batches(number))
+        clock = Clock(self._config.device)
         with self._monitor.power():
-            with self._console.bar(f"epoch {epoch + 1}/{epochs}", steps) as bar:
-                timed, trained = trainer.train(clock, epoch, on_step=bar.update)
-            validated = trainer.validate(clock, epoch)
-        so_far_s = added(self._progress.parts_s, clock.parts_s)
-        found = Epoch(
+            with self._console.bar(title, steps) as bar:
+                timed, trained = trainer.train_epoch(clock, number, on_step=bar.update)
+            validated = trainer.validate(clock, number)
+        so_far_s = add_parts(self._progress.parts_s, clock.parts_s)
+        epoch = Epoch(
             **timed.model_dump(),
             train=trained,
             val=validated,
-            learning_rate=trainer.loop.schedule.rate(epoch, steps - 1, steps),
+            learning_rate=trainer.loop.schedule.rate(number, steps - 1, steps),
             val_s=clock.parts_s["validation"],
             elapsed_s=sum(so_far_s.get(name, 0) for name in _TRAINING_PARTS),
         )
         trainer.loop.schedule.end_epoch(validated.loss)
-        with uninterrupted(), self._monitor.aside():
+
+        with uninterrupted(), self._monitor.excluded():
             with clock.part("checkpoints"):
-                progress = self._progress.after(found, trainer.engine.state(), self._monitor.seen)
+                progress = self._progress.after(epoch, trainer.engine.state(), self._monitor.seen)
                 if self._config.group.is_rank_zero:
-                    parts_s = added(self._parts_s(), clock.spent())
-                    self._checkpoints.save(found.epoch, replace(progress, parts_s=parts_s).to_checkpoint())
-            self._progress = progress.charged(clock.spent())
+                    all_parts_s = add_parts(self._recorder.all_parts_s(self._progress), clock.spent())
+                    self._checkpoints.save(epoch.epoch, replace(progress, parts_s=all_parts_s).to_checkpoint())
+            self._progress = progress.with_time(clock.spent())
         self._console.say(
-            f"epoch {found.epoch}/{epochs}: loss {trained.loss:.3f}, validation loss {validated.loss:.3f}, "
-            f"mIoU {validated.mean_iou:.3f}, {speed_line(found)}"
+            f"{title}: loss {trained.loss:.3f}, validation loss {validated.loss:.3f}, "
+            f"mIoU {validated.mean_iou:.3f}, {_speed(epoch)}"
         )
 
-    def _take_up(self, trainer: Trainer) -> None:
-        config, done = self._config, len(self.history)
-        left = config.params.epochs - done
-        if done:
+    def _resume(self, trainer: Trainer) -> None:
+        """Bring a new trainer to the last finished epoch, and say how long the rest will take."""
+        left = self._epochs_left
+        if self.history:
             self._progress.restore(trainer.loop)
         # Only the first card's readings are saved, so the others take its earlier energy as their own.
-        self._monitor.go_back_to(self._progress.watched)
-        if done and left:
+        self._monitor.go_back_to(self._progress.monitor_state)
+        if self.history and left:
             self._progress = self._progress.resumed()
-            self._console.say(f"resuming after epoch {done}")
+            self._console.say(f"resuming after epoch {len(self.history)}")
         if left:
-            steps = epoch_in_steps(config.dataset, config.batch_size)
-            self._console.say(f"estimate: about {duration(trainer.step_s * steps * left)} for {plural(left, 'epoch')}")
+            epoch_s = trainer.step_s * epoch_in_steps(self._config.dataset, self._config.batch_size)
+            self._console.say(f"estimate: about {duration(epoch_s * left)} for {plural(left, 'epoch')}")
 
-    def _training_parts_s(self) -> Mapping[str, float]:
-        return self._progress.parts_s
+    def _trace_steps(self) -> None:
+        rank = self._config.group.rank
+        path = self._params.results_folder / f"trace_{self.name}{f'_rank{rank}' if rank else ''}.json"
+        self._recorder.kernels = self._probe("trace", lambda trainer: trainer.trace_steps(path), all_ranks=True) or []
+        if self._recorder.kernels:
+            self._console.say(f"saved {from_project(path)}")
 
-    def _locked(self) -> AbstractContextManager[None]:
-        """Held only while the checkpoints are in use, so that an idle notebook blocks nobody."""
+    def _save_result(self) -> Result:
+        folder = self._params.results_folder
+        with self._checkpoints_locked(), uninterrupted():
+            weights = self._checkpoints.best_path.relative_to(folder).as_posix()
+            result = self._recorder.result(self._config, self._built, self._monitor, self._progress, weights)
+            if self._config.group.is_rank_zero:
+                self._console.say(f"saved {from_project(self._save_best_weights(result))}")
+                result.run.name = name_beside_others(folder, result, self._console.say)
+                save_record(folder / f"results_{result.run.name}.json", result, self._console.say)
+                self._checkpoints.drop_epochs()
+        return result
+
+    def _save_best_weights(self, result: Result) -> Path:
+        """Save them with what `load_trained` needs. A builder wants paths, which a record does not hold."""
+        state = self._progress.best | self._params.model_dump(include={"model_args", "image_bands", "image_range"})
+        state["frame_height"] = self._config.dataset.frame_height
+        state["model_source"] = self._built.source_digest
+        state["test_loss"] = result.test.loss  # tells these weights from a repeat's, which would replace them
+        state["params"] = result.params
+        return self._checkpoints.save_best(state)
+
+    def _save_launch(self) -> Launch:
+        launch = self._recorder.launch(self._config, self._built, self._monitor, "retiming")
+        if self._config.group.is_rank_zero:
+            save_record(self._recorder.label.launch_path, launch, self._console.say)
+        return launch
+
+    def _checkpoints_locked(self) -> AbstractContextManager[None]:
+        """Lock the checkpoints. It is held only while they are in use, so that an idle notebook blocks nobody."""
         if not self._config.group.is_rank_zero:
             return nullcontext()
-        return locked(
-            self._checkpoints.folder / ".lock", _LOCK_WAIT_S, f"Another process is already running {self.name}."
-        )
+        busy = f"Another process is already running {self.name}."
+        return locked(self._checkpoints.folder / ".lock", _LOCK_WAIT_S, busy)
+
+    # What makes a step safe to interrupt.
+
+    def _ready_trainer(self) -> Trainer:
+        """Return the trainer. If there is none, build one and warm it up."""
+        if self._trainer is None:
+            if Run._trainers_built and "warm_up" not in self._recorder.all_parts_s(self._progress):
+                reason = "This process had warmed up before, so the warm-up may be shorter than in a fresh one."
+                self._recorder.notes["reused"] = reason
+            Run._trainers_built += 1
+            clock = Clock(self._config.device)
+            trainer = Trainer(self._config, self._monitor, clock)
+            self._recorder.warm_ups_s.append(clock.spent())
+            if not self._budget.is_short:
+                self._resume(trainer)
+            self._trainer = trainer
+        return self._trainer
+
+    def _drop_trainer(self) -> None:
+        trainer = self._trainer
+        self._trainer = None
+        if trainer:
+            trainer.loop.loader.close()
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        """Do a step of the run. If it fails or is interrupted, drop the trainer and say how to go on."""
+        try:
+            with explained(self._config.device, self._params.batch_size), self._monitor.included():
+                yield
+        except BaseException as error:
+            self._drop_trainer()
+            if isinstance(error, KeyboardInterrupt):
+                explain_interrupt(error, "epoch")
+            elif isinstance(error, Exception) and not isinstance(error, SegbenchError):
+                self._console.say(
+                    "failed. Run the cell again, or restart the kernel and run all: every finished epoch is kept."
+                )
+            raise
+
+    @contextmanager
+    def _timed_step(self, name: str, part: str) -> Iterator[Clock]:
+        """Do a step on a clock of its own, so that the time between steps is not counted."""
+        with self._step():
+            clock = Clock(self._config.device)
+            with clock.part(part):
+                yield clock
+            self._recorder.parts_s[name] = clock.spent()
+
+    def _probe(self, name: str, probe: Callable[[Trainer], T], all_ranks: bool = False) -> T | None:
+        """Run a probe. If it fails, note that and return None: it costs its own figures and nothing else."""
+        self._recorder.forget(name)
+        device = self._config.device
+        with self._step():
+            try:
+                trainer = self._ready_trainer()
+                clock = Clock(device)
+                with clock.part("probes"):
+                    found = probe(trainer)
+                self._recorder.parts_s[name] = clock.spent()
+                return found
+            except Exception as error:
+                if all_ranks and self._config.group.size > 1:  # the other cards would wait for this one for ever
+                    raise
+                cause = "ran out of memory" if device.is_out_of_memory(error) else f"raised {type(error).__name__}"
+                self._recorder.notes[name] = f"The {name} probe {cause}, so its figures are missing."
+                self._console.say(f"goes on without the {name} probe, which {cause}: {error}")  # it may hold a path
+                self._drop_trainer()
+                return None
+
+    def _note(self, topic: str, text: str) -> None:
+        """Tell the user, and keep the text for the record."""
+        self._recorder.notes[topic] = text
+        self._console.say(text)
+
+
+def _speed(epoch: TimedEpoch) -> str:
+    text = f"{epoch.samples / epoch.train_s:,.1f} samples/s"
+    if epoch.load and epoch.load.disturbed:
+        text += f"; disturbed: {', '.join(epoch.load.signs)}"
+    return text

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.errors import InputError, NewerFormat
 from segbench_lib.files import digest, from_project
-from segbench_lib.records import Result, Stored, read_record, read_result, write_record
+from segbench_lib.records import Result, Stored, read_if_sound, write_record
 
 _WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}
 
 
-def file_record(path: Path, record: Stored, say: Callable[[str], None]) -> None:
+def save_record(path: Path, record: Stored, say: Callable[[str], None]) -> None:
+    """Write a record unless the file holds it already. An earlier one is moved to superseded/."""
     if not _holds(path, record):
         if path.exists():
             say(f"moves the earlier {path.name} to {from_project(path.parent / 'superseded')}")
@@ -20,15 +20,13 @@ def file_record(path: Path, record: Stored, say: Callable[[str], None]) -> None:
 
 
 def name_beside_others(folder: Path, result: Result, say: Callable[[str], None]) -> str:
-    """The run's own name, unless another experiment's record has it: both are then kept, to be compared."""
+    """Return the run's name, with a suffix if another experiment's record has it. Both are then kept."""
     path = folder / f"results_{result.run.name}.json"
-    try:
-        earlier = read_result(path)
-    except NewerFormat:
-        raise
-    except InputError:  # there is none, or it is damaged
+    earlier = read_if_sound(path, Result)
+    if earlier is None:
         return result.run.name
-    ours, theirs = _experiment(result), _experiment(earlier)
+    ours = _experiment(result)
+    theirs = _experiment(earlier)
     if ours == theirs:
         return result.run.name
     changes = [f"{key} {value}, not {theirs[key]}" for key, value in ours.items() if theirs.get(key, value) != value]
@@ -38,6 +36,7 @@ def name_beside_others(folder: Path, result: Result, say: Callable[[str], None])
 
 
 def _experiment(result: Result) -> dict[str, Any]:
+    """Return all that makes a record another experiment, and not a repeat."""
     made_on = result.environment
     return result.params | {
         "data": result.data.fingerprint,
@@ -49,9 +48,6 @@ def _experiment(result: Result) -> dict[str, Any]:
 
 
 def _holds(path: Path, record: Stored) -> bool:
-    try:
-        return read_record(path, type(record)).model_dump(exclude=_WHEN) == record.model_dump(exclude=_WHEN)
-    except NewerFormat:
-        raise
-    except InputError:
-        return False
+    """Say whether a file holds this record, whenever it was finished."""
+    stored = read_if_sound(path, type(record))
+    return stored is not None and stored.model_dump(exclude=_WHEN) == record.model_dump(exclude=_WHEN)

@@ -1,114 +1,72 @@
-"""A network in training on a device, with its instruments. Every timed figure of a run or a launch is read here."""
+"""A network in training on a device. Every timed figure of a run is read here: an epoch's in `train_epoch`."""
 
 import gc
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from torch import nn
 
-from segbench_lib.data import Dataset
-from segbench_lib.devices.base import Device
-from segbench_lib.errors import InputError, RunError
-from segbench_lib.interference import InterferenceWatch
-from segbench_lib.params import Params
-from segbench_lib.records import Kernel, Latency, Load, Recipe, Scores, Spread, TestScores, TimedEpoch
+from segbench_lib.errors import Diverged, InputError, RunError
+from segbench_lib.records.schema import Kernel, Latency, Load, Scores, TestScores, TimedEpoch
 from segbench_lib.training import probes
-from segbench_lib.training.distributed import ProcessGroup
+from segbench_lib.training.config import RunConfig
 from segbench_lib.training.engine import GRAPH_CALLS, Engine
 from segbench_lib.training.loaders import open_loader
 from segbench_lib.training.loop import Loop
 from segbench_lib.training.metrics import final_scores, scores
 from segbench_lib.training.monitor import Monitor
-from segbench_lib.training.timing import Clock
-
-
-@dataclass(frozen=True)
-class RunConfig:
-    """What is to be trained, and where. Nothing in it changes, so a trainer can be built from it any number of times."""
-
-    device: Device
-    group: ProcessGroup
-    dataset: Dataset
-    params: Params
-    network: nn.Module  # with its first weights, on the CPU
-    recipe: Recipe
-    seed: int
-    has_idle_weights: bool = False
-
-    @property
-    def batch_size(self) -> int:
-        return min(self.params.batch_size, self.dataset.size("train"))
-
-
-@dataclass(frozen=True)
-class StepTimes:
-    alone_ms: Spread
-    window_ms: float
-    load: Load
+from segbench_lib.training.timing import Clock, Repeats, measure
 
 
 class Trainer:
-    """All that an interrupt can leave half changed. After any failure a trainer is thrown away, never repaired."""
+    """Holds all that an interrupt can leave half changed. After any failure it is thrown away, never repaired."""
 
     def __init__(self, config: RunConfig, monitor: Monitor, clock: Clock):
-        """Build, then compile, fill caches and start workers. The weights are those of `config.network` again after."""
+        """Build the engine and warm it up. Afterwards the weights are those of `config.network` again."""
         self._config = config
         self._monitor = monitor
-        device, dataset = config.device, config.dataset
         with clock.part("setup"):
-            gc.collect()
-            device.release_memory()
-            monitor.start_afresh()
-            classes = len(dataset.info.classes)
-            self.engine = Engine(
-                device, config.network, classes, config.params, config.recipe, config.group, config.has_idle_weights
-            )
-            self.loop = Loop(
-                self.engine, open_loader(dataset, device, config.recipe), dataset, config.params, config.seed
-            )
+            self._build()
         with monitor.memory("warm_up"), clock.part("warm_up"):
-            self.loop.warm_up()
-            device.release_memory()  # what compiling left cached is no part of training's peak
-            batch = self.loop.first_batch()
-            self.engine.start_training()
-            step_s = min(clock.time(lambda: self.engine.step(*batch)) for _ in range(2))
-            self.engine.rewind()
-        self.step_s = config.group.gather(step_s)[0]  # rough, for planning; the same on every card
-        self._own_pids = config.group.processes_here()
+            step_s = self._warm_up()
+        self.step_s = config.group.from_rank_zero(step_s)  # rough, for planning
+        monitor.own_pids = config.group.pids_on_this_host()  # only now have the loader's workers started
 
-    def train(
+    def train_epoch(
         self, clock: Clock, epoch: int, steps: int | None = None, on_step: Callable[[], object] | None = None
     ) -> tuple[TimedEpoch, Scores]:
-        """An epoch, counted from 0, or its first `steps`."""
+        """Train and time an epoch, counted from 0, or its first `steps`."""
         batches = self.loop.epoch_batches(epoch)[:steps]
         self.loop.loader.waited_s = 0.0
-        watch = InterferenceWatch(self._own_pids)
+        watch = self._monitor.start_watch()
         with self._monitor.memory("train"):
             start = clock.now()
             loss, confusion = self.loop.train(epoch, range(len(batches)), on_step)
             train_s = clock.now() - start
-        load = self._worst(self._monitor.load(watch))
+        load = self._worst_of_ranks(self._monitor.load(watch))
+
         waited_s = self.loop.loader.waited_s
         clock.parts_s["steps"] += train_s - waited_s
         clock.parts_s["data_wait"] += waited_s
         self._check(loss, confusion, "training", epoch)
-        samples = sum(map(len, batches))
+        samples = sum(len(batch) for batch in batches)
         timed = TimedEpoch(epoch=epoch + 1, samples=samples, train_s=train_s, data_wait_s=waited_s, load=load)
         return timed, scores(loss, confusion)
 
     def validate(self, clock: Clock, epoch: int) -> Scores:
+        """Score the validation split."""
         with self._monitor.memory("validation"), clock.part("validation"):
             loss, confusion = self.loop.evaluate("val")
         self._check(loss, confusion, "validation", epoch)
         return scores(loss, confusion)
 
     def test(self, clock: Clock, best_epoch: int) -> tuple[TestScores, float]:
-        """The scores of the weights now loaded, and the samples a second."""
-        dataset, info = self._config.dataset, self._config.dataset.info
+        """Score the test split with the weights now loaded. Returns the scores, and the samples a second."""
+        dataset = self._config.dataset
         with self._monitor.memory("test"):
             start = clock.now()
             loss, confusion = self.loop.evaluate("test")
@@ -116,53 +74,78 @@ class Trainer:
         self._check(loss, confusion, "test")
         if not np.array_equal(confusion.sum(1), dataset.class_pixels("test")):
             raise RunError(f"{self._config.device.name} miscounted the test pixels, so its scores cannot be trusted.")
-        pixels = info.samples["test"] * info.crop_height * info.crop_width
-        return final_scores(loss, confusion, pixels, best_epoch), info.samples["test"] / seconds
+        samples = dataset.size("test")
+        pixels = samples * dataset.info.crop_height * dataset.info.crop_width
+        return final_scores(loss, confusion, pixels, best_epoch), samples / seconds
 
-    def time_steps(self, clock: Clock) -> StepTimes:
+    def time_steps(self, steps: int) -> probes.StepTimes:
+        """Time single training steps, and undo what they learnt."""
         batch = self.loop.first_batch()
-        with self._undone():
-            watch = InterferenceWatch(self._own_pids)
-            alone_ms, window_ms = probes.time_steps(self.engine, clock, batch, self._config.params.probe_steps)
-            return StepTimes(alone_ms, window_ms, self._worst(self._monitor.load(watch)))
+        with self._undoing_training():
+            times = probes.time_steps(self.engine, self._monitor, batch, steps)
+        return replace(times, load=self._worst_of_ranks(times.load))
 
     def trace_steps(self, path: Path) -> list[Kernel]:
-        with self._undone():
+        """Profile a few training steps, and undo what they learnt."""
+        with self._undoing_training():
             return probes.trace_steps(self.engine, self.loop.first_batch(), path)
 
-    def time_inference(self, clock: Clock) -> list[Latency]:
+    def time_inference(self, seconds_each: float) -> list[Latency]:
+        """Time queries of one crop and of a whole batch, with and without the transfer from the host."""
         self._config.device.release_memory()  # what other probes left cached is no part of this peak
-        images = self.loop.first_batch()[0]
+        images, _ = self.loop.first_batch()
         self.engine.start_evaluating()
         batches = [images[:size].clone() for size in sorted({1, len(images)})]
         for batch in batches * GRAPH_CALLS:
             self.engine.predict(batch)  # compiling takes memory of its own
-        found, seconds = [], self._config.params.latency_seconds
         with self._monitor.memory("inference"):
-            for batch in batches:
-                for with_transfer in (False, True):
-                    watch = InterferenceWatch(self._own_pids)
-                    latency = probes.time_inference(self.engine, clock, batch, with_transfer, seconds)
-                    found.append(latency.model_copy(update={"load": self._monitor.load(watch)}))
-        return found
+            return [
+                probes.time_inference(self.engine, self._monitor, batch, with_transfer, seconds_each)
+                for batch in batches
+                for with_transfer in (False, True)
+            ]
+
+    def _build(self) -> None:
+        config = self._config
+        device = config.device
+        dataset = config.dataset
+        gc.collect()
+        device.release_memory()
+        self._monitor.start_afresh()
+        classes = len(dataset.info.classes)
+        self.engine = Engine(
+            device, config.network, classes, config.settings, config.recipe, config.group, config.has_idle_weights
+        )
+        loader = open_loader(dataset, device, config.recipe)
+        self.loop = Loop(self.engine, loader, dataset, config.settings, config.seed, config.class_weights)
+
+    def _warm_up(self) -> float:
+        """Compile, fill caches and start the loader's workers. Returns the seconds of a step."""
+        self.loop.warm_up()
+        self._config.device.release_memory()  # what compiling left cached is no part of training's peak
+        step = partial(self.engine.step, *self.loop.first_batch())
+        self.engine.start_training()
+        samples = measure([step], Repeats(2), self._monitor)
+        self.engine.rewind()
+        return min(samples.times_s[0])
 
     @contextmanager
-    def _undone(self) -> Iterator[None]:
-        """A probe's steps are no part of training."""
+    def _undoing_training(self) -> Iterator[None]:
         state = self.engine.state()
         yield
         self.engine.load_state(state)
 
-    def _worst(self, load: Load) -> Load:
-        """Cards train in step, so one that is disturbed holds back all."""
-        return max(self._config.group.gather(load), key=lambda found: len(found.signs))
+    def _worst_of_ranks(self, load: Load) -> Load:
+        """Return the most disturbed rank's load. Cards train in step, so that one holds back all."""
+        return max(self._config.group.gather(load), key=lambda other: len(other.signs))
 
     def _check(self, loss: float, confusion: np.ndarray, stage: str, epoch: int | None = None) -> None:
+        """Stop where nothing was scored, or the loss is not finite."""
         if not confusion.any():
             raise InputError(f"The {stage} crops hold no labelled pixel. Enlarge the crop, or check `ignore`.")
         if not math.isfinite(loss):
             when = "" if epoch is None else f" in epoch {epoch + 1}"
-            raise RunError(
+            raise Diverged(
                 f"The {stage} loss is not finite{when}: training has diverged. "
-                f"Lower learning_rate (now {self._config.params.learning_rate:g}), or add warmup_epochs."
+                f"Lower learning_rate (now {self._config.settings.learning_rate:g}), or add warmup_epochs."
             )

@@ -20,7 +20,6 @@ from segbench_lib.devices.gaudi import Gaudi
 from segbench_lib.devices.rocm import Rocm
 from segbench_lib.devices.xpu import Xpu
 from segbench_lib.pipeline import discovery
-from segbench_lib.records.sweep import NEEDS_NEW_PROCESS
 from segbench_lib.sweep.points import plan
 from segbench_lib.training.monitor import Monitor
 
@@ -69,7 +68,7 @@ def test_a_sweep_goes_on_past_a_point_that_spoils_the_card(seen):
         ["skipped", "a smaller size crashed the device"],
     ]
     assert seen["points"] == [*series, *series, ["ok", None]]
-    assert [NEEDS_NEW_PROCESS in text for text in seen["restarts"]] == [True, True]
+    assert ["goes on from the next point" in text for text in seen["restarts"]] == [True, True]
 
 
 def test_a_searched_point_is_not_served_the_plans_of_an_unsearched_one(seen):

@@ -10,14 +10,14 @@ from helpers import STAND_INS, read, segbench
 from segbench_lib import params
 from segbench_lib.cli import main
 from segbench_lib.devices import find
-from segbench_lib.doctor import checks, command
+from segbench_lib.doctor import checks, command, worker
 from segbench_lib.training.engine import Engine
 
 
 def test_the_short_doctor_says_what_was_found_and_why_not(cpu, tmp_path, monkeypatch, capsys):
     def events(_, scope, __):
         with contextlib.redirect_stdout(io.StringIO()) as told:
-            checks.run_checks(cpu, tmp_path, scope, "off", [])
+            worker.run_checks(cpu, tmp_path, scope, "off", [])
         return map(json.loads, filter(None, told.getvalue().splitlines()))
 
     monkeypatch.setattr(command, "look_for", lambda _, names: {name: vars(find(name)) for name in names})

@@ -45,7 +45,7 @@ def test_each_kind_of_output_trains_as_plain_torch_would(cpu, returns):
     out, aux = (F.interpolate(head(features), 32, mode="bilinear") for head in (network.head, network.aux_head))
     (F.cross_entropy(out, labels) + 0.5 * (returns == "dict") * F.cross_entropy(aux, labels)).backward()
     torch.testing.assert_close(engine.gradient(), torch.cat([weight.grad.flatten() for weight in network.parameters()]))
-    assert engine.metrics.total(engine.group)[0] == pytest.approx(F.cross_entropy(out, labels).item())
+    assert engine.read_metrics()[0] == pytest.approx(F.cross_entropy(out, labels).item())
     predicted = engine.predict(images)
     assert predicted.dtype == torch.uint8 and (predicted == out.argmax(1)).float().mean() > 0.999
     assert engine.weights().keys() == network.state_dict().keys()
@@ -199,7 +199,9 @@ def test_two_machines_with_the_files_elsewhere_make_one_experiment(cpu, generate
     shutil.copy(tmp_path / "ours" / record.relative_to(home), record.with_name("results_ours.json"))
     table = analysis.load("smoke", home).results
     assert (len(table), table.experiment.nunique()) == (2, 1)
-    training.Retiming(cpu, generated, settings, "reference", 1, 1)  # it refuses settings that are not the run's
+    training.Run(
+        cpu, generated, settings, "reference", 1, training.Budget(seconds=1)
+    )  # it refuses settings that are not the run's
 
     saved(home / "b.pt", TwoHeads(20).state_dict())
     assert run_key(settings, generated.info.fingerprint) != result.run.key

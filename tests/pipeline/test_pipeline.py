@@ -27,7 +27,7 @@ def explored_notebooks(folder):
         notebook = read(path)
         parameters = next(cell for cell in notebook["cells"] if "parameters" in cell["metadata"].get("tags", []))
         parameters["source"] = "".join(parameters["source"]) + "\nepochs = 7"
-        parameters["source"] = parameters["source"].replace("retime = 0", "retime = 1")
+        parameters["source"] = parameters["source"].replace("budget_s = None", "budget_s = 1")
         notebook["cells"].insert(3, scratch)
         (folder / "notebooks" / path.name).write_text(json.dumps(notebook))
     return folder

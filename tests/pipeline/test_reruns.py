@@ -315,7 +315,7 @@ def test_a_disturbed_run_is_timed_again_until_quiet_or_out_of_tries(bench, monke
     signs = iter(["steal time"] * found for found in disturbed)
     monkeypatch.setattr(tasks, "retime", lambda *given: bench.retimed(given[-1], next(signs)) or True)
     monkeypatch.setattr(retime, "interference_now", lambda *_: ["never quiet"])
-    save([cell("retime = None", "parameters"), *released()])
+    save([cell("budget_s = None", "parameters"), *released()])
     bench.set(quiet_wait_s=0.01)
     bench.train(signs=next(signs))
     before = read(bench.folder / RECORD)
@@ -328,7 +328,7 @@ def test_a_released_notebook_is_not_asked_to_retime(bench, capsys):
     save([cell("seed = 1", "parameters"), cell("train()", "step")])
     bench.train(signs=["steal time"])
     retime.retime(bench.params, plan.plan(bench.params, bench.devices()), bench.dataset)
-    assert "has no `retime` parameter" in capsys.readouterr().out and len(bench.reported()) == 1
+    assert "has no `budget_s` parameter" in capsys.readouterr().out and len(bench.reported()) == 1
 
 
 def test_undoing_a_change_also_brings_back_runs_that_the_command_does_not_list(bench):

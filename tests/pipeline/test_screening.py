@@ -77,8 +77,8 @@ def test_a_run_is_not_timed_again_with_other_code(cpu, generated, tmp_path):
     settings.results_folder.mkdir(parents=True)
     record = made_up.records([Card("", 1, seeds=1, epochs=1, changes=changes)])[0]
     (settings.results_folder / "results_cpu_tuned_seed1.json").write_text(json.dumps(record))
-    with pytest.raises(InputError, match="other code"):
-        training.Retiming(cpu, generated, settings, "tuned", 1, 1)
+    with pytest.raises(InputError, match="code of its model"):
+        training.Run(cpu, generated, settings, "tuned", 1, training.Budget(seconds=1))
 
 
 def test_a_kernel_that_overruns_is_ended(tmp_path):

@@ -17,11 +17,12 @@ from habana_frameworks.torch.core import state  # noqa: E402
 
 from segbench_lib import InputError, RunError, params  # noqa: E402
 from segbench_lib.devices import gaudi  # noqa: E402
-from segbench_lib.doctor import checks  # noqa: E402
-from segbench_lib.training import autotune, probes  # noqa: E402
+from segbench_lib.doctor import checks, worker  # noqa: E402
+from segbench_lib.training import probes  # noqa: E402
 from segbench_lib.training.engine import Engine  # noqa: E402
 from segbench_lib.training.failures import explained  # noqa: E402
 from segbench_lib.training.monitor import Monitor  # noqa: E402
+from segbench_lib.training.recipes import candidates  # noqa: E402
 
 network, settings, seen = torch.nn.Conv2d(3, 2, 1), params.Params(), {}
 recipes = {recipe.label: recipe for recipe in device.candidates(None)}
@@ -67,7 +68,7 @@ seen["rewound"] = [trained(fused, 2), trained(plain, 2)]
 fused.load_state(plain.state())
 seen["taken over"] = [trained(fused, 2), trained(plain, 2)]
 seen["fused"] = [
-    autotune.candidates(device, settings.changed(optimizer=kind, weight_decay=decay))[0].fused_optimizer
+    candidates(device, settings.changed(optimizer=kind, weight_decay=decay), "auto")[0].fused_optimizer
     for kind, decay in (("adam", 0), ("adam", 0.1), ("adamw", 0.1), ("sgd", 0))
 ]
 
@@ -82,7 +83,7 @@ seen["calls"] = sorted(set(state.calls))
 gaudi.OPEN_FILES, gaudi.ACCELERATORS = folder / "fd", folder / "accel"
 seen["watts"] = device.meter().power_w()
 checks.WIDTH = 2
-seen["graphs"] = checks._outcome(device, checks.Acceptance(device, folder, "auto").graphs)[0]
+seen["graphs"] = worker.run_check(device, checks.Acceptance(device, folder, "auto").graphs)[0]
 seen["failures"] = [
     failure("UNUSED", lambda: gaudi.Gaudi("hpu-eager")),
     failure("BUSY", lambda: open_device("hpu-lazy")),

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from simulated_card import state
 
-from segbench_lib import RunError, data, params, training
+from segbench_lib import data, params, training
 from segbench_lib.devices import open_device
 from segbench_lib.devices.gaudi import Gaudi
-from segbench_lib.doctor import checks
+from segbench_lib.doctor import checks, worker
+from segbench_lib.errors import DeviceLost
 from segbench_lib.models import unet
-from segbench_lib.sweep import runner
+from segbench_lib.sweep import runner, timer
 from segbench_lib.training import loaders, loop, parity, probes, screening
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.loop import Loop
@@ -25,7 +26,8 @@ settings = params.load("smoke", SMALL | BRIEF | {"sweep.batch_sizes": [4], "swee
 dataset, seen = data.prepare(settings), {"epochs": [], "recipes": {}}
 # Every operation passes through Python here, so the network is shallow and nothing is repeated.
 unet.LEVELS = 2
-probes.LEAST_QUERIES[50] = loop.WARM_UP_STEPS = runner._WARM_STEPS = screening._CROPS_PER_FRAME = 1
+probes.LEAST_QUERIES[50] = loop.WARM_UP_STEPS = screening._CROPS_PER_FRAME = 1
+timer._WARM_UP = timer.Repeats(1)
 probes._FIRST_SIDE = probes._LARGEST_SIDE = 8
 loaders._GENERATED_FRAMES, parity.SIDE = 7, 32
 train = Loop.train
@@ -69,8 +71,8 @@ def exercise(name, recipe):
 
 
 def doctor(*names):
-    listed = checks._checks(checks.Acceptance(device, workdir, "off"), "full")
-    return {name: checks._outcome(device, listed[name])[0] for name in names}
+    listed = worker.list_checks(checks.Acceptance(device, workdir, "off"), "full")
+    return {name: worker.run_check(device, listed[name])[0] for name in names}
 
 
 def plant(fault):
@@ -119,7 +121,7 @@ while "points" not in seen:
     try:
         points = training.Sweep(device, crashing).measure("batch").points
         seen["points"] = [[point.status, point.detail] for point in points]
-    except RunError as error:
+    except DeviceLost as error:
         seen["restarts"].append(str(error))
         state.is_spoilt = False  # as in a new process
 seen["searches"] = {"made": sum(state.plans.values()), "missed": state.unsearched}

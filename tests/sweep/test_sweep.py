@@ -11,6 +11,7 @@ from segbench_lib.records import Load
 from segbench_lib.records.store import read_record
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.sweep.points import plan
+from segbench_lib.sweep.timer import PointTimer
 from segbench_lib.training.monitor import Monitor
 
 
@@ -40,7 +41,7 @@ def test_points_take_turns_and_a_stopped_sweep_resumes(cpu, tmp_path, monkeypatc
             raise KeyboardInterrupt
         point.step_ms.append(1.0)
 
-    monkeypatch.setattr(training.Sweep, "_time_training", timing)
+    monkeypatch.setattr(PointTimer, "_time_training", timing)
     with pytest.raises(KeyboardInterrupt):
         start(cpu, tmp_path).measure("batch")
     record = start(cpu, tmp_path).measure("batch")
@@ -52,22 +53,22 @@ def test_interrupts_are_not_taken_for_deaths_and_leave_no_half_visit(cpu, tmp_pa
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(training.Sweep, "_time_training", lambda _, point: point.step_ms.append(1.0))
-    monkeypatch.setattr(training.Sweep, "_time_inference", stop)
+    monkeypatch.setattr(PointTimer, "_time_training", lambda _, point: point.step_ms.append(1.0))
+    monkeypatch.setattr(PointTimer, "_time_inference", stop)
     for _ in range(2):
         sweep = start(cpu, tmp_path, **{"sweep.batch_sizes": [1]})
         with pytest.raises(KeyboardInterrupt):
             sweep.measure("batch")
     with pytest.raises(InputError, match="batch part was stopped"):
         sweep.save()
-    monkeypatch.setattr(training.Sweep, "_time_inference", lambda *_: None)
+    monkeypatch.setattr(PointTimer, "_time_inference", lambda *_: None)
     points = start(cpu, tmp_path, **{"sweep.batch_sizes": [1]}).measure("batch").points
     assert [(point.status, point.step_ms) for point in points] == [("ok", [1.0, 1.0])] * 2
 
 
 def test_a_point_that_kills_the_process_twice_is_passed_over(cpu, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        training.Sweep, "_time_training", lambda _, point: 1 / (point.batch_size - 4 + (point.series == "tuned"))
+        PointTimer, "_time_training", lambda _, point: 1 / (point.batch_size - 4 + (point.series == "tuned"))
     )
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
@@ -121,7 +122,7 @@ def test_the_answers_follow_from_the_points():
 
 
 def test_a_disturbed_point_is_marked_and_its_answer_doubted(cpu, tmp_path, monkeypatch):
-    loads = iter([Load(), Load(), Load(signs=["steal time"])])  # training and inference of one point, then the next
+    loads = iter([Load()] * 4 + [Load(signs=["steal time"])])  # one point's three measurements, and the next's warm-up
     monkeypatch.setattr(Monitor, "load", lambda *_: next(loads, Load()))
     record = start(cpu, tmp_path).measure("batch")
     assert [point.signs for point in record.points] == [[], ["steal time"], [], []]

@@ -12,12 +12,14 @@ import torch
 from torch._inductor.exc import TritonMissing
 
 from segbench_lib import InputError, RunError, params
+from segbench_lib.errors import DeviceLost, OutOfMemory
 from segbench_lib.files import write_json
 from segbench_lib.models import build_model
 from segbench_lib.records.schema import Candidate, Load, Recipe
-from segbench_lib.training import autotune, loaders, turns
+from segbench_lib.training import autotune, loaders
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.failures import explained
+from segbench_lib.training.timing import Samples
 
 
 def timed(label, step_ms, inference_ms):
@@ -48,7 +50,7 @@ def search(cpu, generated, tmp_path, monkeypatch):
         run.tried = []
         settings = params.load("smoke", {"compile": "auto", "autotune": "auto", **overrides}, tmp_path)
         network = network or build_model("unet", 3, 2)
-        return autotune.autotune(cpu, ProcessGroup(), network, generated, settings, "0" * 16, None)
+        return autotune.Autotuner(cpu, ProcessGroup(), network, generated, settings, None).run("0" * 16)
 
     run.errors = {}
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
@@ -84,6 +86,12 @@ def test_a_cpu_compiles_only_for_a_run_that_repays_it(search):
     assert autotune.fastest(search(epochs=100, compile="off")).compiler is None
 
 
+def test_a_search_in_which_nothing_fits_ends_as_out_of_memory(search):
+    search.errors = dict.fromkeys(["fp32, rewritten", "fp32, rewritten, channels first", "stock"], MemoryError())
+    with pytest.raises(OutOfMemory):
+        search()
+
+
 def test_stocks_best_rival_is_compiled_even_if_it_lost():
     found = [timed("slow", 20, 20), timed("close", 11, 9), timed("stock", 10, 10)]
     assert (autotune.fastest(found).label, autotune.challenger(found).label) == ("stock", "close")
@@ -112,7 +120,7 @@ def test_candidates_that_do_not_fit_together_keep_their_own_timings(cpu, monkeyp
 
     monkeypatch.setattr(autotune.Autotuner, "_time", race)
     found = [timed("ours", 9, 9), timed("stock", 10, 10)]
-    assert autotune.Autotuner(cpu, *[None] * 6)._side_by_side(found) == found
+    assert autotune.Autotuner(cpu, *[None] * 5)._side_by_side(found) == found
 
 
 def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):
@@ -126,7 +134,7 @@ def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):
 def test_a_candidate_that_spoils_the_device_is_passed_over_at_the_next_start(search, monkeypatch):
     search.errors = {"fp32, rewritten": RuntimeError("an illegal memory access")}
     monkeypatch.setattr(autotune, "is_device_lost", lambda _: True)
-    with pytest.raises(RunError, match="Start again"):
+    with pytest.raises(DeviceLost, match="Start again"):
         search()
     assert [one.problem for one in search()] == ["raised RuntimeError", None, None] and len(search.tried) == 2
 
@@ -210,43 +218,15 @@ def test_shared_memory_that_fills_later_ends_in_an_error_and_not_a_hang(cpu, gen
         load_a_batch(cpu, generated)
 
 
-def in_turns(cpu, monkeypatch, seconds, busy_tries=0):
-    """Two pieces of work, whose calls after the warm-up take these times."""
-    now_s, seconds = [0.0], [9] * 6 + seconds
-    loads = iter([Load(signs=["steal time"])] * busy_tries)
-    monkeypatch.setattr(turns.Clock, "now", lambda _: now_s[0])
-    monkeypatch.setattr(turns.Monitor, "load", lambda *_: next(loads, Load()))
-    found = turns.in_turns(cpu, [lambda: now_s.append(now_s.pop() + seconds.pop(0))] * 2, 0)
-    assert not seconds
-    return [round(time_ms) for time_ms in found.times_ms], found.signs
-
-
-def test_a_slow_spell_falls_on_all_rivals(cpu, monkeypatch):
-    """It ends in the middle of the third round, so that the plain medians, 80 and 50, would name the wrong one."""
-    (first_ms, second_ms), _ = in_turns(cpu, monkeypatch, [0.08, 0.1, 0.08, 0.1, 0.08, 0.05, 0.04, 0.05, 0.04, 0.05])
-    assert first_ms / second_ms == pytest.approx(0.8, abs=0.01)
-
-
-def test_a_disturbance_is_waited_out_or_reported(cpu, monkeypatch):
-    busy, quiet = [0.08, 0.1] * 5, [0.04, 0.05] * 5
-    assert in_turns(cpu, monkeypatch, busy + quiet, busy_tries=1) == ([40, 50], [])
-    assert in_turns(cpu, monkeypatch, 3 * busy, busy_tries=3) == ([80, 100], ["steal time"])
-
-
 def test_a_cpus_choice_rests_on_its_candidates_side_by_side(cpu, generated, tmp_path, monkeypatch):
     """Stock is lucky when timed alone. The candidate that fails parity takes no part."""
     times_ms = iter([[12], [4], [10], [3], [9, 10], [2, 3]])
-    monkeypatch.setattr(autotune, "in_turns", lambda *_: turns.Timed(next(times_ms), []))
+    monkeypatch.setattr(autotune, "measure", lambda *_, **__: Samples([[ms / 1e3] for ms in next(times_ms)], Load()))
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     network, settings = build_model("unet", 3, 2), params.load("smoke", {"compile": "off"}, tmp_path)
     for _ in range(2):  # the second reads what the first kept
-        found = autotune.autotune(
-            cpu,
-            ProcessGroup(),
-            network,
-            generated,
-            settings,
-            "0",
-            lambda one: SimpleNamespace(passed=one.channels_last),
+        parity = lambda one: SimpleNamespace(passed=one.channels_last)  # noqa: E731
+        found = autotune.Autotuner(cpu, ProcessGroup(), network, generated, settings, parity).run("0")
+        assert [ms for one in found for ms in (one.step_ms, one.inference_ms)] == pytest.approx(
+            [9, 2, None, None, 10, 3]
         )
-        assert [(one.step_ms, one.inference_ms) for one in found] == [(9, 2), (None, None), (10, 3)]

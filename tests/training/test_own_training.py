@@ -65,7 +65,7 @@ def test_micro_batches_give_the_whole_batchs_gradient(cpu, accumulate, settings,
     loss = plain_loss(network(images.permute(0, 3, 1, 2) / 255), labels.long())
     loss.backward()
     torch.testing.assert_close(engine.gradient(), torch.cat([weight.grad.flatten() for weight in network.parameters()]))
-    assert engine.metrics.total(engine.group)[0] == pytest.approx(loss.item())
+    assert engine.read_metrics()[0] == pytest.approx(loss.item())
     assert sizes == {1: [5], 2: [3, 2]}.get(accumulate, [1] * 5)
 
 
@@ -88,7 +88,7 @@ def test_the_recipe_for_a_compiler_gives_the_plain_labels_scores_and_gradient(cp
     for recipe in (cpu.reference(), cpu.reference().but(as_products=True, channels_last=True)):
         engine = Engine(cpu, network, 3, params.Params(), recipe)
         engine.backward(*batch)
-        found.append((engine.predict(batch[0]), *engine.metrics.total(engine.group), engine.gradient()))
+        found.append((engine.predict(batch[0]), *engine.read_metrics(), engine.gradient()))
         assert engine._predict.labels(with_ties).tolist() == with_ties.numpy().argmax(1).tolist()
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
@@ -128,10 +128,10 @@ def test_dice_by_hand():
 def test_class_weights_come_from_the_training_crops_or_match_the_classes(generated):
     labels = generated.batch("train", list(range(generated.size("train"))))[1]
     pixels = np.bincount(labels.ravel(), minlength=20)[:20]
-    weights = class_weights(params.Params(class_weights="balanced"), generated)
+    weights = class_weights(params.Params(class_weights="balanced").class_weights, generated)
     assert (weights * pixels)[pixels > 0] == pytest.approx(np.median(pixels[pixels > 0]))
     with pytest.raises(InputError, match="2 numbers, but the data has 20 classes"):
-        class_weights(params.Params(class_weights="1,2"), generated)
+        class_weights(params.Params(class_weights="1,2").class_weights, generated)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from sklearn import metrics
 from segbench_lib import InputError, RunError, data, params, training
 from segbench_lib.devices.base import Device
 from segbench_lib.devices.gaudi import Gaudi
+from segbench_lib.errors import Diverged, OutOfMemory
 from segbench_lib.models import build_model
 from segbench_lib.records.schema import Candidate, Launch
 from segbench_lib.records.store import read_record
@@ -180,16 +181,15 @@ def test_a_failed_probe_costs_only_its_own_figures(cpu, generated, tmp_path, mon
 
 def test_retiming_keeps_the_run_and_takes_its_identity(cpu, generated, tmp_path):
     settings = params.load("smoke", {"workers": 0, "epochs": 1, "machine": "ours"}, tmp_path)
+    short = training.Budget(seconds=1e-9)
     with pytest.raises(InputError, match="Train it first"):
-        training.Retiming(cpu, generated, settings, "tuned", 1, 1)
+        training.Run(cpu, generated, settings, "tuned", 1, short)
     result = finish(training.Run(cpu, generated, settings, "tuned", 1))
     with pytest.raises(InputError, match="differs in batch_size"):
-        training.Retiming(cpu, generated, settings.changed(batch_size=2), "tuned", 1, 1)
+        training.Run(cpu, generated, settings.changed(batch_size=2), "tuned", 1, short)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.suffix in (".json", ".pt")}
-    again = training.Retiming(cpu, generated, settings, "tuned", 1, 2)
-    again.time_epochs(most_s=1e-9)
-    again.time_steps()
-    again.save()
+    for _ in range(2):
+        finish(training.Run(cpu, generated, settings, "tuned", 1, short))
     launch = read_record(settings.results_folder / "retimed_cpu_tuned_seed1_2.json", Launch)
     assert launch.run.model_dump(exclude={"finished_at"}) == result.run.model_dump(exclude={"finished_at"})
     assert [epoch.samples for epoch in launch.history] == [4] * 3 and launch.timing.load and launch.history[0].load
@@ -245,11 +245,14 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(cpu, generated, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("model", "message"),
-    [("diverging", "not finite in epoch 1.*Lower learning_rate"), ("greedy", "out of memory at batch size 8")],
+    ("model", "kind", "message"),
+    [
+        ("diverging", Diverged, "not finite in epoch 1.*Lower learning_rate"),
+        ("greedy", OutOfMemory, "out of memory at batch size 8"),
+    ],
 )
-def test_failures_name_their_cause_and_remedy(cpu, generated, tmp_path, model, message):
-    with pytest.raises(RunError, match=message):
+def test_failures_name_their_cause_and_remedy(cpu, generated, tmp_path, model, kind, message):
+    with pytest.raises(kind, match=message):
         start(cpu, generated, tmp_path, model=f"own_models:{model}", batch_size=8).fit()
     with pytest.raises(InputError, match=r"run.fit\(\) first"):
         start(cpu, generated, tmp_path, **FEW_STEPS).test()
@@ -344,7 +347,7 @@ def test_autotune_keeps_the_fastest_candidate_that_passes_parity(cpu, generated,
     monkeypatch.setattr(cpu, "conv_relu", lambda x, w, b: F.conv2d(x, w, b, padding=1))
     run = start(cpu, generated, tmp_path, "tuned", autotune="on")
     assert not run.recipe.fuse_relu and all(
-        found.problem == "failed parity" for found in run._candidates if found.recipe.fuse_relu
+        found.problem == "failed parity" for found in run._recorder.candidates if found.recipe.fuse_relu
     )
 
 
