@@ -1,38 +1,28 @@
-"""The `segbench` command. Imports wait until a command needs them, so that --help answers at once."""
+"""The `segbench` command. It joins the core to the add-ons.
+
+Each command imports what it needs when it runs, so that --help answers at once.
+"""
 
 import argparse
 import contextlib
 import io
+import json
 import shlex
+import shutil
 import signal
 import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from segbench_lib import InputError, RunError, __version__
-from segbench_lib.errors import is_disk_full
+from segbench_lib import __version__
+from segbench_lib.errors import InputError, SegbenchError, is_disk_full
+from segbench_lib.files import shipped_folder
 
 if TYPE_CHECKING:
     from segbench_lib.params import Params
 
 __all__ = ["main"]
-
-_COMMANDS = {
-    "screen": "rank the devices' speed in minutes, with no download",
-    "report": "train on every device, and write report/report.html and report.pdf",
-    "sweep": "time batch sizes, precisions, input pipelines and models",
-    "tune": "search for the settings that reach the target accuracy soonest",
-    "all": "report, sweep and tune, into one report",
-    "render": "write the report again, from records alone",
-    "import": "add records from another machine, or the study's",
-    "inspect": "say what a dataset holds and how it will be read",
-    "doctor": "list the devices, say why others were not found, and test each",
-    "dashboard": "open optuna-dashboard on the tuning study",
-    "status": "show the Slurm jobs of a profile",
-    "cancel": "cancel the Slurm jobs of a profile",
-    "init": "copy the notebooks and parameter files to a folder, for editing",
-}
 _RUNNING = ("report", "sweep", "tune", "all")
 
 
@@ -44,8 +34,8 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal without UTF-8 must not cost a finished run its summary
     try:
-        return _dispatch(arguments)
-    except (InputError, RunError) as error:
+        return arguments.action(arguments)
+    except SegbenchError as error:
         print(f"segbench: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except OSError as error:
@@ -57,126 +47,188 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    from segbench_lib.pipeline import commands
+    from segbench_lib.pipeline.executor import run_locally
+    from segbench_lib.remote import slurm
+
+    params = _settings(arguments)
+    stages = ["report", "sweep", "tune"] if arguments.command == "all" else [arguments.command]
+    request = commands.Request(params, stages, arguments.redo, _same_options(arguments), slurm.refuse_if_queued)
+    if arguments.dry_run:
+        return commands.dry_run(request, arguments.json)
+    if arguments.json:
+        raise InputError("--json goes with --dry-run. A real run writes its figures to report/<profile>/.")
+    return commands.run(request, slurm.submit if params.cluster else run_locally)
+
+
+def _screen(arguments: argparse.Namespace) -> int:
+    started = time.monotonic()
+    from segbench_lib.pipeline import commands, discovery
+    from segbench_lib.remote import slurm
+
+    given = (arguments.profile, _overrides(arguments), arguments.workdir)
+    arguments.profile, params, devices = discovery.choose_screening(*given)
+    request = commands.Request(params, ["screen"], arguments.redo, _same_options(arguments), slurm.refuse_if_queued)
+    return commands.screen(request, devices, started)
+
+
+def _render(arguments: argparse.Namespace) -> int:
+    from segbench_lib.pipeline.render import render
+
+    render(_saved_settings(arguments))
+    return 0
+
+
+def _import(arguments: argparse.Namespace) -> int:
+    from segbench_lib.records.importing import import_files
+
+    import_files(arguments.files, _saved_settings(arguments), arguments.machine)
+    return _render(arguments)  # which reads the settings again: an imported report may have brought its own
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    from segbench_lib import data
+
+    with contextlib.redirect_stdout(sys.stderr):  # Kaggle's client prints
+        found = data.inspect(_settings(arguments))
+    print(json.dumps(found, indent=1) if arguments.json else data.format_inspection(found))
+    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from segbench_lib.doctor.command import doctor
+
+    return doctor(_settings(arguments), arguments.full, arguments.json)
+
+
+def _dashboard(arguments: argparse.Namespace) -> int:
+    from segbench_lib.tuning.dashboard import dashboard
+
+    return dashboard(_saved_settings(arguments), arguments.port)
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from segbench_lib.remote import slurm
+
+    return slurm.status(_saved_settings(arguments).results_folder)
+
+
+def _cancel(arguments: argparse.Namespace) -> int:
+    from segbench_lib.remote import slurm
+
+    return slurm.cancel(_saved_settings(arguments).results_folder)
+
+
+def _init(arguments: argparse.Namespace) -> int:
+    for kind, pattern in (("notebooks", "*.ipynb"), ("params", "*.yaml")):
+        (arguments.folder / kind).mkdir(parents=True, exist_ok=True)
+        for source in sorted(shipped_folder(kind).glob(pattern)):
+            target = arguments.folder / kind / source.name
+            if target.exists():
+                print(f"Kept your {target}")
+            else:
+                shutil.copyfile(source, target)
+    print(f"Notebooks and parameter files are in {arguments.folder}. Commands that you run there use them.")
+    return 0
+
+
+_COMMANDS = {
+    "screen": (_screen, "rank the devices' speed in minutes, with no download"),
+    "report": (_run, "train on every device, and write report/report.html and report.pdf"),
+    "sweep": (_run, "time batch sizes, precisions, input pipelines and models"),
+    "tune": (_run, "search for the settings that reach the target accuracy soonest"),
+    "all": (_run, "report, sweep and tune, into one report"),
+    "render": (_render, "write the report again, from records alone"),
+    "import": (_import, "add records from another machine, or the study's"),
+    "inspect": (_inspect, "say what a dataset holds and how it will be read"),
+    "doctor": (_doctor, "list the devices, say why others were not found, and test each"),
+    "dashboard": (_dashboard, "open optuna-dashboard on the tuning study"),
+    "status": (_status, "show the Slurm jobs of a profile"),
+    "cancel": (_cancel, "cancel the Slurm jobs of a profile"),
+    "init": (_init, "copy the notebooks and parameter files to a folder, for editing"),
+}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="segbench", description="Compare CUDA, Gaudi and CPU on semantic segmentation."
     )
     parser.add_argument("--version", action="version", version=f"segbench {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, text in _COMMANDS.items():
+    for name, (action, text) in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        command.set_defaults(action=action, data=None, devices=None, minutes=None)
         if name == "init":
             command.add_argument("folder", type=Path, metavar="DIR")
-            continue
-        command.set_defaults(data=None, devices=None, minutes=None)
-        if name == "import":
-            command.add_argument("files", nargs="+", type=Path, metavar="FILE|FOLDER|report.html")
-            command.add_argument("--machine", metavar="NAME", help="the machine that made these records")
-        if name == "inspect":
-            command.add_argument("data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
-            command.add_argument("--json", action="store_true", help="print JSON alone")
-        if name == "doctor":
-            command.add_argument("--full", action="store_true", help="try every path of each device, in eight minutes")
-            command.add_argument("--json", action="store_true", help="print JSON alone")
-        if name == "dashboard":
-            command.add_argument("--port", type=int, default=8080)
-        if name == "screen":
-            command.add_argument("--minutes", metavar="N", help="the time to keep to (default: 10)")
-            command.add_argument("--redo", action="store_true", help="start afresh; earlier records are kept")
-        default = "full on a card, else quick" if name == "screen" else "quick"
-        command.add_argument(
-            "--profile", metavar="NAME|FILE", help=f"smoke, quick, study, full, or a file (default: {default})"
-        )
-        if name in _RUNNING:
-            command.add_argument("--data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
-            command.add_argument("--redo", action="store_true", help="do finished work again; its records are kept")
-            command.add_argument("--dry-run", action="store_true", help="only list the work, with its time and cost")
-            command.add_argument("--json", action="store_true", help="with --dry-run: print JSON alone")
-        if name in (*_RUNNING, "screen", "doctor"):
-            command.add_argument(
-                "--devices",
-                metavar="A,B",
-                help="cpu, cuda, cuda:1, rocm, xpu, hpu-eager, hpu-lazy (default: all found)",
-            )
-        command.add_argument(
-            "--set", action="extend", nargs=1, default=[], metavar="KEY=VALUE", help="change a setting"
-        )
-        command.add_argument("--workdir", metavar="DIR", help="where data/, executed/ and report/ lie (default: here)")
+        else:
+            _add_options(command, name)
     return parser
 
 
-def _dispatch(arguments: argparse.Namespace) -> int:
-    started = time.monotonic()
-    command = arguments.command
-    from segbench_lib.doctor.command import doctor
-    from segbench_lib.pipeline import commands, discovery, render, start
-    from segbench_lib.remote import slurm
+def _add_options(command: argparse.ArgumentParser, name: str) -> None:
+    add = command.add_argument
+    if name == "import":
+        add("files", nargs="+", type=Path, metavar="FILE|FOLDER|report.html")
+        add("--machine", metavar="NAME", help="the machine that made these records")
+    if name == "inspect":
+        add("data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
+        add("--json", action="store_true", help="print JSON alone")
+    if name == "doctor":
+        add("--full", action="store_true", help="try every path of each device, in eight minutes")
+        add("--json", action="store_true", help="print JSON alone")
+    if name == "dashboard":
+        add("--port", type=int, default=8080)
+    if name == "screen":
+        add("--minutes", metavar="N", help="the time to keep to (default: 10)")
+        add("--redo", action="store_true", help="start afresh; earlier records are kept")
+    default = "full on a card, else quick" if name == "screen" else "quick"
+    add("--profile", metavar="NAME|FILE", help=f"smoke, quick, study, full, or a file (default: {default})")
+    if name in _RUNNING:
+        add("--data", metavar="PATH", help="a folder, a zip or kaggle:owner/slug")
+        add("--redo", action="store_true", help="do finished work again; its records are kept")
+        add("--dry-run", action="store_true", help="only list the work, with its time and cost")
+        add("--json", action="store_true", help="with --dry-run: print JSON alone")
+    if name in (*_RUNNING, "screen", "doctor"):
+        add("--devices", metavar="A,B", help="cpu, cuda, cuda:1, rocm, xpu, hpu-eager, hpu-lazy (default: all found)")
+    add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting")
+    add("--workdir", metavar="DIR", help="where data/, executed/ and report/ lie (default: here)")
 
-    if command == "init":
-        return start.init(arguments.folder)
-    from segbench_lib.params import load, load_saved
 
-    given = (_overrides(arguments), arguments.workdir)
-    if command == "screen":
-        arguments.profile, params, devices = discovery.choose_screening(arguments.profile, *given)
-        return commands.screen(params, devices, _is_settled, started, _options(arguments), arguments.redo)
-    if command in (*_RUNNING, "inspect", "doctor"):
-        arguments.profile = "quick" if arguments.profile is None else arguments.profile
-        params = load(arguments.profile, *given)
-    else:
-        params = load_saved(arguments.profile, *given)
-    if command in _RUNNING:
-        return _run(params, arguments)
-    if command == "inspect":
-        return start.inspect(params, arguments.json)
-    if command == "doctor":
-        return doctor(params, arguments.full, arguments.json)
-    if command == "dashboard":
-        from segbench_lib.tuning.dashboard import dashboard
+def _settings(arguments: argparse.Namespace) -> "Params":
+    """Load the settings for new work."""
+    from segbench_lib.params import load
 
-        return dashboard(params, arguments.port)
-    if command in ("status", "cancel"):
-        return (slurm.status if command == "status" else slurm.cancel)(params)
-    if command == "import":
-        from segbench_lib.records import import_files
+    if arguments.profile is None:
+        arguments.profile = "quick"
+    return load(arguments.profile, _overrides(arguments), arguments.workdir)
 
-        import_files(arguments.files, params, arguments.machine)
-        params = load_saved(arguments.profile, *given)  # an imported report may have brought its own
-    render.render(params)
-    return 0
+
+def _saved_settings(arguments: argparse.Namespace) -> "Params":
+    """Load the settings that a profile's results were made with."""
+    from segbench_lib.params.saved import load_saved
+
+    return load_saved(arguments.profile, _overrides(arguments), arguments.workdir)
 
 
 def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
-    from segbench_lib.params import parse_pairs
+    """Collect the settings that the options change."""
+    from segbench_lib.params.profiles import parse_pairs
 
     overrides = parse_pairs(arguments.set)
-    overrides |= {key: value for key in ("data", "devices") if (value := getattr(arguments, key))}
+    if arguments.data:
+        overrides["data"] = arguments.data
+    if arguments.devices:
+        overrides["devices"] = arguments.devices
     if arguments.minutes is not None:
         overrides["screen.minutes"] = arguments.minutes
     return overrides
 
 
-def _run(params: "Params", arguments: argparse.Namespace) -> int:
-    from segbench_lib.pipeline import commands
-
-    stages = ["report", "sweep", "tune"] if arguments.command == "all" else [arguments.command]
-    if arguments.dry_run:
-        return commands.dry_run(params, stages, arguments.redo, _options(arguments), arguments.json)
-    if arguments.json:
-        raise InputError("--json goes with --dry-run. A real run writes its figures to report/<profile>/.")
-    return commands.run(params, stages, arguments.redo, _options(arguments))
-
-
-def _options(arguments: argparse.Namespace) -> str:
-    """What gives another command the same settings."""
-    named = {"--profile": arguments.profile, "--devices": arguments.devices, "--workdir": arguments.workdir}
-    given = [part for pair in named.items() if pair[1] for part in pair]
-    return shlex.join(given + [f"--set={pair}" for pair in arguments.set])
-
-
-def _is_settled(params: "Params", since: str) -> bool:
-    """The pipeline knows nothing of verdicts, so it is handed this."""
-    from segbench_lib.analysis import is_settled, load
-
-    evidence = load(params.name, params.workdir, hardware_table=params.hardware_table, speed_margin=params.speed_margin)
-    return is_settled(evidence, since)
+def _same_options(arguments: argparse.Namespace) -> str:
+    """Return the options that give another command the same settings."""
+    words = []
+    for name in ("profile", "devices", "workdir"):
+        if getattr(arguments, name):
+            words += [f"--{name}", getattr(arguments, name)]
+    return shlex.join(words + [f"--set={pair}" for pair in arguments.set])

@@ -1,4 +1,4 @@
-"""`python -m segbench_lib.probe QUESTION [DEVICE ...]`: answers about a device or a model, as a last line of JSON.
+"""`python -m segbench_lib.probe QUESTION DEVICE DETAILS`: answers about a device or a model, as a last line of JSON.
 
 The pipeline asks in a process of its own, in that device's environment, so it never imports torch or holds a
 card. Only the standard library is imported until the environment is known to be complete.
@@ -10,7 +10,7 @@ import json
 import sys
 from typing import Any
 
-from segbench_lib.errors import InputError, RunError
+from segbench_lib.errors import InputError, SegbenchError
 
 # What a kernel that trains needs, by the name it is imported under and the name pip knows.
 NEEDED = {
@@ -20,40 +20,49 @@ NEEDED = {
 }  # fmt: skip
 
 
-def answer(question: str, name: str = "", *details: str) -> dict[str, Any]:
-    """`details` are what the question needs: further modules to look for, a list of devices, settings."""
-    further = {"find": details, "find_each": details[1:]}.get(question, ())
-    needed = NEEDED | {module: module for module in further}
-    if missing := [package for module, package in needed.items() if importlib.util.find_spec(module) is None]:
-        return {"missing": missing}
-    from segbench_lib.devices import BACKENDS, find, open_device
+def find_devices(device: str, names: list[str], also_needed: list[str]) -> dict[str, Any]:
+    """Check that this environment is complete, and look for each of the devices that share it."""
+    needed = NEEDED | {module: module for module in also_needed}
+    missing = [package for module, package in needed.items() if importlib.util.find_spec(module) is None]
+    if missing:
+        remedy = f"There, run: pip install {' '.join(missing)}"
+        raise InputError(f"The environment for {device} lacks {', '.join(missing)}. {remedy}")
+    from segbench_lib.devices.registry import find
 
-    if question == "names":
-        return {"names": list(BACKENDS), "alone": [name for name, (_, variables) in BACKENDS.items() if variables]}
-    if question == "find":
-        return dataclasses.asdict(find(name))
-    if question == "find_each":
-        return {name: dataclasses.asdict(find(name)) for name in json.loads(details[0])}
-    if question == "model":
-        find(name)  # the process is then set up as a kernel's is
-        return _files_of_model(*details)
-    device = open_device(name)
+    return {name: dataclasses.asdict(find(name)) for name in names}
+
+
+def describe_environment(device: str) -> dict[str, Any]:
+    """Open the device, and describe its hardware and software as a record would."""
+    from segbench_lib.devices import open_device
+
+    opened = open_device(device)
     from segbench_lib.training.provenance import environment, installed_libraries
 
-    return environment(device, "", {}, libraries=installed_libraries()).model_dump(mode="json")
+    return environment(opened, "", {}, libraries=installed_libraries()).model_dump(mode="json")
 
 
-def _files_of_model(settings: str, classes: str) -> dict[str, Any]:
+def files_of_model(device: str, model: str, classes: int, width: int | None, arguments: Any) -> dict[str, Any]:
+    """Build a user's model, and list the files that this opens."""
+    from segbench_lib.devices.registry import find
+
+    find(device)  # the process is then set up as a kernel's is
     from segbench_lib.models import build_model
-    from segbench_lib.params import Params
-    from segbench_lib.records import watch_files
+    from segbench_lib.records.model_code import watch_files
 
-    params = Params.model_validate_json(settings)
-    return watch_files(lambda: build_model(params.model, int(classes), params.width, 0, params.model_args)).model_dump()
+    return watch_files(lambda: build_model(model, classes, width, 0, arguments)).model_dump()
+
+
+QUESTIONS: dict[str, Any] = {"devices": find_devices, "environment": describe_environment, "model": files_of_model}
+
+
+def answer(question: str, device: str, details: str) -> dict[str, Any]:
+    """Answer a question, whose arguments `details` gives as JSON. An error goes back by its type."""
+    try:
+        return {"answer": QUESTIONS[question](device, **json.loads(details))}
+    except SegbenchError as error:
+        return {"error": type(error).__name__, "message": str(error)}
 
 
 if __name__ == "__main__":
-    try:
-        print(json.dumps(answer(*sys.argv[1:])))
-    except (InputError, RunError) as error:
-        print(json.dumps({"refused": str(error)}))
+    print(json.dumps(answer(*sys.argv[1:])))

@@ -60,7 +60,7 @@ def here(monkeypatch, capsys):
     """
     from segbench_lib import probe
     from segbench_lib.cli import main
-    from segbench_lib.pipeline import commands, environments
+    from segbench_lib.pipeline import environments, screen, tasks
 
     def answer(command, **_):
         assert command[:3] == [sys.executable, "-m", probe.__name__]
@@ -70,7 +70,8 @@ def here(monkeypatch, capsys):
         with monkeypatch.context() as patch:
             patch.setattr(environments, "run", answer)
             if not renders:
-                patch.setattr(commands, "render", lambda *_: None)
+                patch.setattr(tasks, "render", lambda *_: None)
+                patch.setattr(screen, "render", lambda *_: None)
             capsys.readouterr()
             done = subprocess.CompletedProcess(arguments, main(list(map(str, arguments))), *capsys.readouterr())
         assert done.returncode == expect, done.stdout + done.stderr

@@ -1,134 +1,117 @@
-"""`segbench screen`, `report`, `sweep`, `tune` and `all`, on this machine."""
+"""`segbench screen`, `report`, `sweep`, `tune` and `all`: check the request, then hand its work on."""
 
 import json
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 from segbench_lib.data import check_exists
 from segbench_lib.errors import InputError
 from segbench_lib.files import locked
-from segbench_lib.params import Params, check_tuning, read_hardware, save_settings
-from segbench_lib.pipeline import discovery, plan, reruns, retime, tasks, tune
-from segbench_lib.pipeline.discovery import Findings
+from segbench_lib.params import Params
+from segbench_lib.params.derived import check_tuning
+from segbench_lib.params.hardware import read_hardware
+from segbench_lib.params.saved import save_settings
+from segbench_lib.pipeline import discovery, plan, reruns
+from segbench_lib.pipeline.discovery import Devices
+from segbench_lib.pipeline.executor import Executor
 from segbench_lib.pipeline.forecast import Forecast, has_screenings, how_to_screen
-from segbench_lib.pipeline.render import render
-from segbench_lib.pipeline.screen import IsSettled, Screen
-from segbench_lib.records import PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
-from segbench_lib.remote import slurm
-from segbench_lib.units import duration, plural
+from segbench_lib.pipeline.retime import warn_if_busy
+from segbench_lib.pipeline.screen import Screen
+from segbench_lib.pipeline.tasks import list_tasks
+from segbench_lib.records.notebooks import PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
 
-_NOTEBOOKS = {"report": TRAIN, "sweep": SWEEP, "tune": TUNE}
+_NOTEBOOKS = {"screen": [SCREEN], "report": [PREPARE, TRAIN], "sweep": [SWEEP], "tune": [PREPARE, TUNE]}
 _ALSO_NEEDED = {"sweep": ("pandas", "scipy"), "tune": ("optuna", "scipy")}  # in each device's environment
 
 
-def run(params: Params, stages: list[str], redo: bool = False, options: str = "") -> int:
-    """Check everything, run the stages, then render whatever exists. Returns the exit status.
+@dataclass(frozen=True)
+class Request:
+    """What the user has asked for."""
 
-    `options` give a screening the same settings.
-    """
-    devices = _checked(params, stages)
-    with _own_folder(params, stages):
-        if "report" in stages:
+    params: Params
+    stages: list[str]  # of screen, report, sweep and tune
+    redo: bool = False
+    options: str = ""  # that give another command the same settings
+    refuse_if_in_use: Callable[[Path], None] | None = None  # by work that goes on elsewhere, such as Slurm jobs
+
+
+def run(request: Request, executor: Executor) -> int:
+    """Check everything, then have the executor run the tasks, the last of which renders. Returns the exit status."""
+    params = request.params
+    devices = _find_devices(request)
+    with _holding_results_folder(request):
+        if "report" in request.stages:
             print(plan.describe(params, devices), flush=True)
-        if has_screenings(params):
-            if forecast := Forecast(params, stages, devices, redo, options).describe():
-                print(forecast, flush=True)
-        else:
-            print(how_to_screen(options), flush=True)
-        if redo and "tune" in stages:
-            reruns.redo_tuning(params)
-        if "sweep" in stages:
-            reruns.watch_sweep_models(params, next(iter(devices)))
-        if params.cluster:
-            return slurm.submit(params, stages, devices, redo)
-        retime.warn_if_busy()
-        sound = []
-        if "report" in stages:
-            sound.append(_report(params, devices, redo))
-        if "sweep" in stages:
-            sound.append(_sweep(params, devices, redo))
-        if "tune" in stages:
-            sound.append(tune.run(params, devices))
-        render(params, stages)
-    return 0 if all(sound) else 1
+        outlook = _forecast(request, devices).describe() if has_screenings(params) else how_to_screen(request.options)
+        if outlook:
+            print(outlook, flush=True)
+        # Here and not in the tasks, since a job that is requeued must not redo what it has begun.
+        if "tune" in request.stages and request.redo:
+            reruns.redo_tuning(params.results_folder)
+        if "sweep" in request.stages:
+            reruns.invalidate_sweeps(params, devices, request.redo)
+        return executor(params, list_tasks(params, request.stages, devices, request.redo))
 
 
-def dry_run(params: Params, stages: list[str], redo: bool, options: str, as_json: bool) -> int:
-    devices = _checked(params, stages)
-    forecast = Forecast(params, stages, devices, redo, options)
+def dry_run(request: Request, as_json: bool) -> int:
+    """Print what `run` would do, with its time and cost."""
+    devices = _find_devices(request)
+    forecast = _forecast(request, devices)
     if as_json:
         print(json.dumps(forecast.as_json(), indent=1))
         return 0
-    if "report" in stages:
-        print(plan.describe(params, devices))
+    if "report" in request.stages:
+        print(plan.describe(request.params, devices))
     print(forecast.describe(lists_names=True))
     return 0
 
 
-def screen(
-    params: Params, devices: Findings, is_settled: IsSettled, started: float, options: str, redo: bool = False
-) -> int:
-    read_hardware(params.hardware_table)
-    Notebook(SCREEN)
-    with _own_folder(params, ["screen"]):
-        print(plan.describe(params, devices, is_screening=True), flush=True)
-        retime.warn_if_busy()
-        return 0 if Screen(params, devices, started, options).run(is_settled, redo) else 1
+def screen(request: Request, devices: Devices, started: float) -> int:
+    """Screen the devices. `started` is when the command began, by `time.monotonic`."""
+    _check_files(request)
+    with _holding_results_folder(request):
+        print(plan.describe_screening(request.params, devices), flush=True)
+        warn_if_busy()
+        return 0 if Screen(request.params, devices, started, request.options).run(request.redo) else 1
 
 
-def _checked(params: Params, stages: list[str]) -> Findings:
-    if stages != ["sweep"]:
-        check_exists(params)
-    read_hardware(params.hardware_table)
-    if "tune" in stages:
-        check_tuning(params)
-    for name in (PREPARE, *map(_NOTEBOOKS.__getitem__, stages), REPORT):
-        Notebook(name)
-    needed = dict.fromkeys(name for stage in stages for name in _ALSO_NEEDED.get(stage, ()))
-    return discovery.choose(params, *needed)
+def _forecast(request: Request, devices: Devices) -> Forecast:
+    return Forecast(request.params, request.stages, devices, request.redo, request.options)
+
+
+def _find_devices(request: Request) -> Devices:
+    """Refuse whatever would fail later, and return the devices to run on."""
+    if request.stages != ["sweep"]:
+        check_exists(request.params)
+    if "tune" in request.stages:
+        check_tuning(request.params)
+    _check_files(request)
+    needed = {module for stage in request.stages for module in _ALSO_NEEDED.get(stage, ())}
+    return discovery.choose(request.params, *sorted(needed))
+
+
+def _check_files(request: Request) -> None:
+    """Read the prices and the notebooks, so that a bad one is refused before any work."""
+    read_hardware(request.params.hardware_table)
+    for stage in request.stages:
+        for name in (*_NOTEBOOKS[stage], REPORT):
+            Notebook(name)
 
 
 @contextmanager
-def _own_folder(params: Params, stages: list[str]) -> Iterator[None]:
-    """Hold the results folder, with the settings that these stages' notebooks load saved in it."""
+def _holding_results_folder(request: Request) -> Iterator[None]:
+    """Lock the results folder, and save in it the settings that the notebooks will load."""
+    folder = request.params.results_folder
     try:
-        params.results_folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot create {params.results_folder}: {error.strerror}. Give another --workdir.") from None
-    busy = f"Another segbench command is running in {params.results_folder}. Wait for it, or give another --workdir."
-    with locked(params.results_folder / ".lock", 0, busy):
-        slurm.refuse_if_queued(params)
-        for stage in stages:
-            save_settings(params, stage)
+        raise InputError(f"Cannot create {folder}: {error.strerror}. Give another --workdir.") from None
+    busy = f"Another segbench command is running in {folder}. Wait for it, or give another --workdir."
+    with locked(folder / ".lock", 0, busy):
+        if request.refuse_if_in_use:
+            request.refuse_if_in_use(folder)
+        for stage in request.stages:
+            save_settings(request.params, stage)
         yield
-
-
-def _report(params: Params, devices: Findings, redo: bool) -> bool:
-    dataset = tasks.prepare(params, "report")
-    runs = plan.plan(params, devices)
-    folder = params.results_folder
-    reruns.invalidate_runs(params, dataset, devices, redo)
-    to_do = [run for run in runs if not (folder / f"results_{run.name}.json").exists()]
-    if len(to_do) < len(runs):
-        print(f"Skipping {plural(len(runs) - len(to_do), 'finished run')} whose settings, data and code are unchanged.")
-    took_s: dict[tuple[str, str], float] = {}
-    failed = 0
-    for at, run in enumerate(to_do):
-        # A run is expected to take as long as its like did, or else as the latest one.
-        left_s = sum(took_s.get((later.device, later.recipe), [0.0, *took_s.values()][-1]) for later in to_do[at:])
-        outlook = f"; about {duration(left_s)} left in all" if took_s else ""
-        print(f"[{at + 1}/{len(to_do)}] {run.name}{outlook}", flush=True)
-        start = time.monotonic()
-        if tasks.train(params, run, dataset):
-            took_s[run.device, run.recipe] = time.monotonic() - start
-        else:
-            failed += 1
-    retime.retime(params, runs, dataset)
-    return not failed
-
-
-def _sweep(params: Params, devices: Findings, redo: bool) -> bool:
-    print(f"Sweeping {', '.join(params.sweep.parts)} on {', '.join(devices)}", flush=True)
-    sound = [tasks.sweep(params, device, found, redo) for device, found in devices.items()]
-    return all(sound)

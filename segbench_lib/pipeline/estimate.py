@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -41,18 +41,19 @@ def read_overheads(folder: Path) -> Overheads:
 
 
 def screenings(folder: Path) -> dict[Path, Launch]:
-    """Those of a results folder, its own and the imported."""
+    """Read the screenings of a results folder, its own and the imported."""
     paths = sorted([*folder.glob("screen_*.json"), *folder.glob("imported/launch_*.json")])
     launches = {path: read_if_sound(path, Launch) for path in paths}
     return {path: launch for path, launch in launches.items() if launch and launch.purpose == "screening"}
 
 
 def crops_at_once(launch: Launch) -> int:
+    """Return the size of a launch's micro-batches."""
     return math.ceil(launch.timing.batch_size / int(launch.params.get("accumulate") or 1))
 
 
-class Size(NamedTuple):
-    """Of the data, in crops."""
+class DataSize(NamedTuple):
+    """How many crops each split has."""
 
     train: int
     val: int
@@ -62,47 +63,51 @@ class Size(NamedTuple):
 
 @dataclass
 class Estimate:
+    """Scales the figures of like screenings to longer work."""
+
     launches: Sequence[Launch]  # of one batch size and `accumulate`, each with its `planning`
 
-    def run_s(self, params: Params, size: Size, cards: int, epochs_left: int) -> float:
-        """Several cards are taken to scale perfectly."""
-        epoch_s = self._epoch_s(size) / cards + self._planned(lambda found: found.checkpoint_s)
+    def run_s(self, params: Params, size: DataSize, cards: int, epochs_left: int) -> float:
+        """Estimate a run. Several cards are taken to scale perfectly."""
+        epoch_s = self._epoch_s(size) / cards + statistics.median(one.checkpoint_s for one in self._plannings)
         test_s = 2 * self._scoring_s(size.test) / cards  # the gallery is a second pass
         steps_s = (2 * params.probe_steps + 1) * params.batch_size / self._samples_per_s / cards
-        queries_s = self._median(lambda launch: _queries_s(launch, params.latency_seconds))
+        queries_s = statistics.median(_queries_s(launch, params.latency_seconds) for launch in self.launches)
         return self._start_s + epochs_left * epoch_s + test_s + steps_s + queries_s
 
     def autotune_s(self, params: Params) -> float:
-        """Paid once for all seeds. Where the screening did not search, each candidate costs its slowest start."""
+        """Estimate autotuning, which all seeds share. If the screening did none, each candidate costs a start."""
         first = self.launches[0]
         if first.run.recipe != "tuned" or params.autotune == "off":
             return 0.0
         if first.candidates:
             return max(launch.timing.parts_s.get("autotune", 0.0) for launch in self.launches)
-        return _CANDIDATES * max(launch.planning.fixed_s for launch in self.launches if launch.planning)
+        return _CANDIDATES * max(one.fixed_s for one in self._plannings)
 
     def sweep_s(self, params: Params, is_tuned: bool) -> float:
-        """This recipe's points, each as a multiple of a step's work. Compiling for new shapes is not counted."""
-        sweep, kind = params.sweep, self.launches[0].environment.kind
+        """Estimate this recipe's points of a sweep, each as a multiple of a step. Compiling is not counted."""
+        sweep = params.sweep
+        kind = self.launches[0].environment.kind
         multiples = {
             "batch": [size / params.batch_size for size in swept_batch_sizes(params, kind)],
             "resolution": [math.prod(crop) / params.crop_height / params.crop_width for crop in swept_crops(params)],
             "models": [1.0] * len({params.model, *sweep.models}),
             "steps": [] if is_tuned else [1.0] * _SWEEP_CHANGES,
-            # A feed is timed for about three times as many steps as a bare point.
+            # A loader is timed for about three times as many steps as a bare point.
             "input": [3.0] * (2 * len(sweep.workers) + 2) if is_tuned else [],
         }
-        step_s, query_s = params.batch_size / self._samples_per_s, self._scoring_s(params.batch_size)
-        visits_s = [
-            2 * work * unit_s + max(3 * work * unit_s, min(least_s, 200 * work * unit_s))
-            for part in sweep.parts
-            for work in multiples[part]
-            for unit_s, least_s in ((step_s, sweep.point_seconds), (query_s, sweep.point_seconds / 2))
-        ]
-        return sweep.repeats * sum(visits_s) + self._median(lambda launch: launch.timing.parts_s.get("setup", 0.0))
+        step_s = params.batch_size / self._samples_per_s
+        query_s = self._scoring_s(params.batch_size)
+        visits_s = 0.0
+        for part in sweep.parts:
+            for multiple in multiples[part]:
+                visits_s += _timing_s(multiple * step_s, sweep.point_seconds)
+                visits_s += _timing_s(multiple * query_s, sweep.point_seconds / 2)
+        setup_s = statistics.median(launch.timing.parts_s.get("setup", 0.0) for launch in self.launches)
+        return sweep.repeats * visits_s + setup_s
 
-    def tuning_s(self, params: Params, size: Size) -> float:
-        """If every trial ran to its last epoch. Most stop well before."""
+    def tuning_s(self, params: Params, size: DataSize) -> float:
+        """Estimate tuning as if every trial ran to its last epoch. Most stop well before."""
         tune = params.tune
         epoch_s = self._epoch_s(size, validations=tune.evaluations_per_epoch)
         trial_s = trial_epochs(params) * epoch_s
@@ -114,20 +119,23 @@ class Estimate:
         judging_s = (len(tune.strategies) + 1) * tune.judge_seeds * trial_s
         return self._start_s + baseline_s + searches_s + judging_s
 
-    def memory_bytes(self, crops: int, size: Size | None) -> float | None:
-        """With `crops` on the device at once. Memory is taken to grow in step with them."""
-        first, memory = self.launches[0], self.launches[0].memory
+    def memory_bytes(self, crops: int, size: DataSize | None) -> float | None:
+        """Estimate the memory with `crops` on the device at once. It is taken to grow in step with them."""
+        first = self.launches[0]
+        memory = first.memory
         if memory.peak_allocated_bytes is None:
             return None
         working_bytes = (memory.peak_allocated_bytes - memory.resident_data_bytes) * crops / crops_at_once(first)
         stored_bytes = size.stored_bytes if size and memory.resident_data_bytes else 0
-        return working_bytes + (stored_bytes if stored_bytes <= RESIDENT_SHARE * (memory.capacity_bytes or 0) else 0)
+        stays_resident = stored_bytes <= RESIDENT_SHARE * (memory.capacity_bytes or 0)
+        return working_bytes + (stored_bytes if stays_resident else 0)
 
-    def fits(self, crops: int, size: Size | None) -> bool:
+    def fits(self, crops: int, size: DataSize | None) -> bool:
+        """Say whether `crops` at once fit the device."""
         first = self.launches[0]
         if crops <= crops_at_once(first):
             return True
-        has_overflowed = any(launch.planning and launch.planning.least_accumulate for launch in self.launches)
+        has_overflowed = any(one.least_accumulate for one in self._plannings)
         return not has_overflowed and (self.memory_bytes(crops, size) or 0) <= (first.memory.capacity_bytes or math.inf)
 
     @property
@@ -141,27 +149,31 @@ class Estimate:
     @property
     def _start_s(self) -> float:
         """A run compiles from nothing, which only a screening's first launch does."""
-        starts_s = [launch.planning.fixed_s for launch in self.launches if launch.planning]
+        starts_s = [one.fixed_s for one in self._plannings]
         return max(starts_s) if self.launches[0].recipe.compiler else statistics.median(starts_s)
 
     @property
     def _samples_per_s(self) -> float:
-        return self._median(lambda launch: launch.timing.train_samples_per_s)
+        return statistics.median(launch.timing.train_samples_per_s for launch in self.launches)
 
-    def _epoch_s(self, size: Size, validations: int = 1) -> float:
+    def _epoch_s(self, size: DataSize, validations: int = 1) -> float:
         return size.train / self._samples_per_s + validations * self._scoring_s(size.val)
 
     def _scoring_s(self, samples: int) -> float:
-        return samples / self._planned(lambda found: found.scoring_samples_per_s)
+        return samples / statistics.median(one.scoring_samples_per_s for one in self._plannings)
 
-    def _median(self, figure: Callable[[Launch], float]) -> float:
-        return statistics.median(map(figure, self.launches))
+    @property
+    def _plannings(self) -> list[Planning]:
+        return [launch.planning for launch in self.launches if launch.planning]
 
-    def _planned(self, figure: Callable[[Planning], float]) -> float:
-        return statistics.median(figure(launch.planning) for launch in self.launches if launch.planning)
+
+def _timing_s(call_s: float, budget_s: float) -> float:
+    """Estimate the timing of one call in a sweep: two to warm up, then from 3 to 200 within the budget."""
+    return 2 * call_s + max(3 * call_s, min(budget_s, 200 * call_s))
 
 
 def _queries_s(launch: Launch, latency_seconds: float) -> float:
+    """Estimate a run's probes of inference."""
     total_s = 0.0
     for probe in launch.inference:
         query_s = probe.batch_size / probe.samples_per_s

@@ -15,35 +15,50 @@ from typing import Any
 
 import psutil
 
-from segbench_lib.errors import InputError, RunError
-from segbench_lib.params import Params
-from segbench_lib.pipeline.environments import python_command
+from segbench_lib.errors import RunError, SegbenchError, error_named
 from segbench_lib.pipeline.kernel import execute
-from segbench_lib.pipeline.plan import Planned
-from segbench_lib.records import Scrubber
+from segbench_lib.pipeline.plan import PlannedRun
+from segbench_lib.records.notebooks import TRAIN
+from segbench_lib.records.redact import Scrubber
+
+LOCALHOST = "127.0.0.1"
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Nodes:
+    """The hosts that share a run, and which of them this is."""
+
     count: int = 1
     rank: int = 0
-    first_host: str = "127.0.0.1"
+    first_host: str = LOCALHOST
     port: int | None = None
 
 
-def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, Any], nodes: Nodes) -> None:
-    # torchrun only starts processes, so segbench's own torch does; the kernels use the device's environment.
+ONE_NODE = Nodes()
+
+
+def execute_on_ranks(
+    run: PlannedRun, notebook: Path, parameters: dict[str, Any], python: list[str], nodes: Nodes, scrubber: Scrubber
+) -> None:
+    """Execute 02_train once for each of this node's cards. If ranks fail, raise the first one's error."""
     with tempfile.TemporaryDirectory() as folder:
-        job = {"notebook": str(notebook), "parameters": parameters, "python": python_command(params, run.device)}
-        (Path(folder) / "job.json").write_text(json.dumps(job | {"owner": os.getpid()}))
-        command = [
-            *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={run.cards // nodes.count}"),
-            *(f"--nnodes={nodes.count}", f"--node-rank={nodes.rank}", f"--master-addr={nodes.first_host}"),
-            *(f"--master-port={nodes.port or free_port()}", "-m", __name__, folder),
-        ]
+        request = {"notebook": str(notebook), "parameters": parameters, "python": python, "command_pid": os.getpid()}
+        Path(folder, "request.json").write_text(json.dumps(request))
+        options = {
+            "nproc-per-node": run.cards // nodes.count,
+            "nnodes": nodes.count,
+            "node-rank": nodes.rank,
+            "master-addr": nodes.first_host,
+            "master-port": nodes.port or free_port(),
+        }
+        # torchrun only starts processes, so segbench's own torch does. The kernels use the device's environment.
+        command = [sys.executable, "-m", "torch.distributed.run"]
+        command += [f"--{name}={value}" for name, value in options.items()]
+        command += ["-m", __name__, folder]
         variables = {"OMP_NUM_THREADS": "1", "PT_HPU_AUTOLOAD": "0"}  # what torchrun would set, with a warning
-        if nodes.first_host == "127.0.0.1":
-            variables["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        if nodes.first_host == LOCALHOST:
+            variables["GLOO_SOCKET_IFNAME"] = LOOPBACK
         log = notebook.with_name(f"{run.name}.torchrun{nodes.rank}.log")
         with log.open("w") as errors:
             process = subprocess.Popen(command, env=variables | os.environ, stderr=errors, stdin=subprocess.DEVNULL)
@@ -52,30 +67,30 @@ def launch(params: Params, run: Planned, notebook: Path, parameters: dict[str, A
             finally:
                 process.terminate()
                 process.wait()
-                log.write_text(Scrubber(params).message(log.read_text(errors="replace")))
-        # The first rank to fail has the cause; the others only lost their peer.
-        for path in sorted(Path(folder).glob("error_*.json"), key=lambda path: path.stat().st_mtime_ns):
-            refused, message = json.loads(path.read_text())
-            raise (InputError if refused else RunError)(message)
+                log.write_text(scrubber.message(log.read_text(errors="replace")))
+        failures = sorted(Path(folder).glob("error_*.json"), key=lambda path: path.stat().st_mtime_ns)
+        if failures:  # the first has the cause; the others only lost their peer
+            raise error_named(*json.loads(failures[0].read_text()))
         if process.returncode:
             raise RunError(f"torchrun ended with status {process.returncode}; its messages are in {log.name}.")
 
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((LOCALHOST, 0))
         return probe.getsockname()[1]
 
 
-def leave_with(owner: int, parent: int) -> None:
-    """End this process, and so its kernel, when either of those has gone. Neither may leave a card held."""
+def exit_with(command_pid: int, parent_pid: int) -> None:
+    """End this process, and so its kernel, when the command or the parent has gone. Neither may leave a card held."""
+
+    def are_alive() -> bool:
+        if os.getppid() != parent_pid or not psutil.pid_exists(command_pid):
+            return False
+        return psutil.Process(command_pid).status() != psutil.STATUS_ZOMBIE
 
     def watch() -> None:
-        while (
-            os.getppid() == parent
-            and psutil.pid_exists(owner)
-            and psutil.Process(owner).status() != psutil.STATUS_ZOMBIE
-        ):
+        while are_alive():
             time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGTERM)
 
@@ -84,14 +99,16 @@ def leave_with(owner: int, parent: int) -> None:
 
 
 def _run_rank(folder: Path) -> int:
-    job, rank = json.loads((folder / "job.json").read_text()), int(os.environ["RANK"])
-    leave_with(job["owner"], os.getppid())  # torchrun outlives a killed segbench
-    notebook = Path(job["notebook"])
+    """Execute the notebook as one rank, and leave any error in `folder`."""
+    request = json.loads((folder / "request.json").read_text())
+    rank = int(os.environ["RANK"])
+    exit_with(request["command_pid"], os.getppid())  # torchrun outlives a killed segbench
+    notebook = Path(request["notebook"])
+    output = notebook.with_stem(f"{notebook.stem}_rank{rank}") if rank else notebook
     try:
-        output = notebook.with_stem(f"{notebook.stem}_rank{rank}") if rank else notebook
-        execute("02_train.ipynb", output, job["parameters"], job["python"], quiet=rank > 0)
-    except (InputError, RunError) as error:
-        (folder / f"error_{rank}.json").write_text(json.dumps([isinstance(error, InputError), str(error)]))
+        execute(TRAIN, output, request["parameters"], request["python"], quiet=rank > 0)
+    except SegbenchError as error:
+        (folder / f"error_{rank}.json").write_text(json.dumps([type(error).__name__, str(error)]))
         return 1
     return 0
 

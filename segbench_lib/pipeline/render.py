@@ -5,27 +5,33 @@ from collections.abc import Sequence
 
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import locked
-from segbench_lib.params import Params, read_hardware
+from segbench_lib.params import Params
+from segbench_lib.params.hardware import read_hardware
 from segbench_lib.pipeline.kernel import execute
-from segbench_lib.pipeline.tasks import pointing_to
-from segbench_lib.records import REPORT, record_files
+from segbench_lib.pipeline.launch import pointing_to
+from segbench_lib.records.notebooks import REPORT
+from segbench_lib.records.store import record_files
 from segbench_lib.report.publish import publish
+
+_LOCK_WAIT_S = 600
 
 
 def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
-    folder, out = params.results_folder, params.workdir / "report"
+    """Execute 05_report, write the report's files, and print its answers to these stages."""
+    folder = params.results_folder
     if not record_files(folder):
         others = sorted(path.name for path in folder.parent.glob("*") if record_files(path))
-        hint = (
-            f"Those of {some(others)} exist: give --profile." if others else "Run `make report`, or `segbench import`."
-        )
+        hint = "Run `make report`, or `segbench import`."
+        if others:
+            hint = f"Those of {some(others)} exist: give --profile."
         raise InputError(f"There are no records in {folder}. {hint}")
-    read_hardware(params.hardware_table)
-    executed = folder / REPORT
+    read_hardware(params.hardware_table)  # a bad table is refused here, and not inside the kernel
     parameters = {"results": params.name, "workdir": str(params.workdir)}
     parameters |= params.model_dump(include={"target_miou", "hardware_table", "speed_margin", "quality_margin"})
-    with locked(out / ".lock", 600, f"Another command is still writing {out}."):
+    executed = folder / REPORT
+    out = params.workdir / "report"
+    with locked(out / ".lock", _LOCK_WAIT_S, f"Another command is still writing {out}."):
         with pointing_to(executed, "The report"):
             execute(REPORT, executed, parameters, [sys.executable], quiet=True)
-        said = publish(executed, out, params.name, stages)
-    print("", *said, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")
+        answers = publish(executed, out, params.name, stages)
+    print("", *answers, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")

@@ -11,6 +11,7 @@ from segbench_lib.files import read_json, write_json
 from segbench_lib.params import Params
 from segbench_lib.pipeline.changes import (
     Facts,
+    describe_change,
     differences,
     facts_here,
     facts_of,
@@ -18,13 +19,12 @@ from segbench_lib.pipeline.changes import (
     is_complete,
     is_same_machine,
     key_of,
-    note,
-    since,
+    note_key,
     watch_models,
 )
-from segbench_lib.pipeline.discovery import Findings
-from segbench_lib.pipeline.plan import Planned, plan
-from segbench_lib.pipeline.result_cache import CachedResult, ResultCache, retimings
+from segbench_lib.pipeline.discovery import Devices, FoundDevice
+from segbench_lib.pipeline.plan import PlannedRun, plan
+from segbench_lib.pipeline.result_cache import CachedResult, ResultCache, name_in, retimings
 from segbench_lib.records import (
     STUDY_CLASSES,
     SWEEP,
@@ -51,12 +51,13 @@ from segbench_lib.records import (
 from segbench_lib.units import plural
 
 
-def invalidate_runs(params: Params, dataset: Dataset, devices: Findings, redo: bool = False) -> None:
-    """Afterwards, a planned run is finished exactly if its record lies in the results folder."""
-    folder, runs = params.results_folder, plan(params, devices)
+def invalidate_runs(params: Params, dataset: Dataset, devices: Devices, redo: bool = False) -> None:
+    """Set stale runs aside. Afterwards, a planned run is finished exactly if its record lies in the results folder."""
+    folder = params.results_folder
+    runs = plan(params, devices)
     watch_models(params, TRAIN, params.models, len(dataset.info.classes), runs[0].device)
     cache = ResultCache(folder)
-    items, cache_keys = _judged_runs(params, dataset, cache)
+    items, cache_keys = _read_runs(params, dataset, cache)
     here = _facts_here(params, items, devices)
     cache.arrange(items, here)
     _relabel_runs(params, dataset, [item for item in items if cache.is_reported(item)], here)
@@ -66,11 +67,12 @@ def invalidate_runs(params: Params, dataset: Dataset, devices: Findings, redo: b
         if redo:
             unfinished = {path.parent for path in folder.glob(f"checkpoints/{run.name}-*/epoch_*.pt")}
             autotuned = folder.glob(candidates_file(run.device, "?" * 16))
-            cache.redo(folder / f"results_{run.name}.json", *unfinished, *autotuned)
+            cache.redo(run.record(folder), *unfinished, *autotuned)
     _set_aside_stray_retimings(folder)
-    cache.tell()
-    planned = {f"results_{run.name}.json" for run in runs}
-    if others := [path.stem[8:] for path in sorted(folder.glob("results_*.json")) if path.name not in planned]:
+    cache.print_moves()
+    planned = {run.record(folder) for run in runs}
+    others = [name_in(path) for path in sorted(folder.glob("results_*.json")) if path not in planned]
+    if others:
         print(
             f"The report also counts {plural(len(others), 'finished run')} that this command does not list: "
             f"{some(others, most=3)}. To leave one out, move its record out of {folder}.",
@@ -78,30 +80,36 @@ def invalidate_runs(params: Params, dataset: Dataset, devices: Findings, redo: b
         )
 
 
-def keep_baselines(params: Params, dataset: Dataset, devices: Findings) -> None:
-    """After jobs have run: only their records say whether the nodes have changed since the runs that were redone."""
+def keep_baselines(params: Params, dataset: Dataset, devices: Devices) -> None:
+    """Keep redone runs as a baseline if the nodes have changed, which only the finished jobs' records can say."""
     cache = ResultCache(params.results_folder)
-    items = [item for item in _judged_runs(params, dataset, cache)[0] if not item.change]
+    items = [item for item in _read_runs(params, dataset, cache)[0] if not item.change]
     cache.arrange(items, _facts_here(params, items, devices))
-    cache.tell()
+    cache.print_moves()
 
 
-def watch_sweep_models(params: Params, device: str) -> None:
-    watch_models(params, SWEEP, [params.model, *params.sweep.models], STUDY_CLASSES, device)
+def invalidate_sweeps(params: Params, devices: Devices, redo: bool = False) -> None:
+    """Set aside each device's sweep if it no longer stands."""
+    watch_models(params, SWEEP, [params.model, *params.sweep.models], STUDY_CLASSES, next(iter(devices)))
+    for device, found in devices.items():
+        invalidate_sweep(params, device, found, redo)
 
 
-def invalidate_sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False) -> None:
-    folder, name = params.results_folder, f"sweep_{device_slug(device)}"
-    cache, cache_key = ResultCache(folder), sweep_cache_key(params)
+def invalidate_sweep(params: Params, device: str, found: FoundDevice, redo: bool = False) -> None:
+    """Set aside one device's sweep, and its draft, if they no longer stand."""
+    folder = params.results_folder
+    name = f"sweep_{device_slug(device)}"
+    cache = ResultCache(folder)
+    cache_key = sweep_cache_key(params)
     items = cache.read(f"{name}.json", SweepRecord)
-    note(cache_key)
+    note_key(cache_key)
     set_aside(folder / f"failed_{name}.json")
     for item in items:
-        _judge(item, cache_key)
+        _mark_if_stale(item, cache_key)
     here = _facts_here(params, items, {device: found})
     cache.arrange(items, here)
     for item in filter(cache.is_reported, items):
-        _bring_up_to_date(params, item.path, _new_environment(params, item, here))
+        _relabel(params, item.path, _new_environment(params, item, here))
     drafts = list(folder.glob(f"checkpoints/{name}-{'?' * 16}.json"))
     if redo:
         cache.redo(folder / f"{name}.json", *drafts)
@@ -109,53 +117,57 @@ def invalidate_sweep(params: Params, device: str, found: dict[str, Any], redo: b
         draft = read_if_sound(path, SweepRecord)
         if draft is None or differences(facts_of(draft.environment), facts_here(params, device, found)):
             set_aside(path)
-    cache.tell()
+    cache.print_moves()
 
 
 def invalidate_tuning(params: Params, dataset: Dataset) -> None:
-    """A study's trials stay in `tuning/<key>/`, so returning to its settings repeats none of them."""
-    folder, record = params.results_folder, params.results_folder / "tuning.json"
+    """Set a stale tuning record aside. Its trials stay in `tuning/<key>/`, so going back repeats none of them."""
+    folder = params.results_folder
+    record = folder / "tuning.json"
     device = params.devices[0] if params.devices else "cpu"
     watch_models(params, TUNE, [params.model], len(dataset.info.classes), device)
-    cache_key, earlier = tuning_cache_key(params, dataset.info.fingerprint), read_if_sound(record, TuningRecord)
-    note(cache_key)
+    cache_key = tuning_cache_key(params, dataset.info.fingerprint)
+    earlier = read_if_sound(record, TuningRecord)
+    note_key(cache_key)
     for path in folder.glob("failed_tuning*.json"):
         set_aside(path)
     if record.exists() and not (earlier and earlier.key == cache_key.key):
-        reason = since(earlier, cache_key) if earlier else "the record is damaged"
+        reason = describe_change(earlier, cache_key) if earlier else "the record is damaged"
         set_aside(record, folder / "tuned.yaml", folder / "04_tune.ipynb")
         print(f"Moved tuning.json to superseded/: {reason}.", flush=True)
 
 
-def redo_tuning(params: Params) -> None:
-    paths = [params.results_folder / name for name in ("tuning.json", "tuned.yaml", "04_tune.ipynb", "tuning")]
+def redo_tuning(folder: Path) -> None:
+    """Set aside every study of a results folder."""
+    paths = [folder / name for name in ("tuning.json", "tuned.yaml", "04_tune.ipynb", "tuning")]
     if any(path.exists() for path in paths):
         set_aside(*paths)
         print("Moved the tuning studies to superseded/: --redo was given.", flush=True)
 
 
-def _judged_runs(
-    params: Params, dataset: Dataset, cache: ResultCache
-) -> tuple[list[CachedResult], dict[str, CacheKey]]:
+def _read_runs(params: Params, dataset: Dataset, cache: ResultCache) -> tuple[list[CachedResult], dict[str, CacheKey]]:
+    """Read all runs, and mark the stale ones. Also returns each model's cache key."""
     items = cache.read("results_*.json", Result)
     cache_keys = {
         model: run_cache_key(params.changed(model=model), dataset.info.fingerprint) for model in params.models
     }
     for cache_key in cache_keys.values():
-        note(cache_key)
+        note_key(cache_key)
     for item in items:
         assert isinstance(item.record, Result)
-        run, model = item.record.run, item.record.model.name
+        run = item.record.run
+        model = item.record.model.name
         own_names = [run_name(run.device, run.recipe, run.seed, run.cards, part) for part in (None, model)]
         if item.name in own_names:  # any other file name is the user's own
             item.name = _name_now(params, item.record)
-        _judge(item, cache_keys.get(model, cache_keys[params.model]))
+        _mark_if_stale(item, cache_keys.get(model, cache_keys[params.model]))
         if params.compare_models and model not in cache_keys:
             item.change = f"the profile no longer lists the model {model}"
     return items, cache_keys
 
 
 def _relabel_runs(params: Params, dataset: Dataset, items: list[CachedResult], here: dict[str, Facts]) -> None:
+    """Give finished runs the names that their machine, their classes and they themselves have now."""
     names = [info.name for info in dataset.info.classes]
     renamed = False
     for item in items:
@@ -163,31 +175,33 @@ def _relabel_runs(params: Params, dataset: Dataset, items: list[CachedResult], h
         renamed |= names != [info.name for info in item.record.data.classes]
         environment = _new_environment(params, item, here)
         for path in (*retimings(item.path), item.path):
-            _bring_up_to_date(params, path, environment, _name_now(params, item.record), names)
+            _relabel(params, path, environment, _name_now(params, item.record), names)
     if renamed:
         print("The names of the classes have changed. Finished runs now have the new ones.", flush=True)
 
 
 def _name_now(params: Params, result: Result) -> str:
-    run, model = result.run, result.model.name if params.compare_models else None
+    run = result.run
+    model = result.model.name if params.compare_models else None
     return run_name(run.device, run.recipe, run.seed, run.cards, model)
 
 
-def _judge(item: CachedResult, cache_key: CacheKey) -> None:
+def _mark_if_stale(item: CachedResult, cache_key: CacheKey) -> None:
+    """Note on a record what has changed since, or that another machine made it."""
     if key_of(item.record) != cache_key.key:
-        item.change = since(item.record, cache_key)
+        item.change = describe_change(item.record, cache_key)
     elif item.record.environment.machine not in read_notes(cache_key.params.results_folder).machines:
         item.other_machine = item.record.environment.machine
 
 
-def _facts_here(params: Params, items: list[CachedResult], devices: Findings) -> dict[str, Facts]:
-    """Only a device with work that may stand is worth opening."""
+def _facts_here(params: Params, items: list[CachedResult], devices: Devices) -> dict[str, Facts]:
+    """Ask each device what it runs on, if it has work that may stand."""
     names = {item.device for item in items if not item.change} & devices.keys()
     return {name: facts_here(params, name, devices[name]) for name in sorted(names)}
 
 
 def _new_environment(params: Params, item: CachedResult, here: dict[str, Facts]) -> dict[str, Any]:
-    """What this machine made takes the name that it has now, so that it stays one entrant with later runs."""
+    """Return the machine's present name if it made this record, so that the record is pooled with later runs."""
     changes: dict[str, Any] = {}
     facts = here.get(item.device) or host_of(next(iter(here.values()), {}))
     if item.path.parent != params.results_folder and not is_complete(facts):
@@ -200,7 +214,7 @@ def _new_environment(params: Params, item: CachedResult, here: dict[str, Facts])
     return changes
 
 
-def _bring_up_to_date(
+def _relabel(
     params: Params, path: Path, environment: dict[str, Any], name: str = "", classes: list[str] | None = None
 ) -> None:
     """Change a record's labels, never its figures. The file as it was is kept."""
@@ -210,7 +224,8 @@ def _bring_up_to_date(
     edits = [(content["environment"], field, value) for field, value in environment.items()]
     if classes:
         edits.append((content["run"], "name", name))
-        if weights := content.get("weights"):
+        weights = content.get("weights")
+        if weights:
             edits.append((content, "weights", weights.replace(f"/{content['run']['name']}-", f"/{name}-", 1)))
         edits += [(info, "name", new) for info, new in zip(content["data"]["classes"], classes, strict=False)]
     if any(part.get(field) != value for part, field, value in edits):
@@ -222,34 +237,37 @@ def _bring_up_to_date(
         write_json(path, content)
 
 
-def _other_name(params: Params, run: Planned) -> str:
-    """The model is part of a run's name only while the profile compares several."""
+def _other_name(params: Params, run: PlannedRun) -> str:
+    """Return a run's name with or without its model, which is part of it only while the profile compares several."""
     if run.model not in (None, params.model):
         return run.name
     return replace(run, model=None if run.model else params.model).name
 
 
-def _rename_checkpoints(params: Params, run: Planned) -> None:
+def _rename_checkpoints(params: Params, run: PlannedRun) -> None:
     old = _other_name(params, run)
     for folder in {path.parent for path in params.results_folder.glob(f"checkpoints/{old}-*/epoch_*.pt")}:
-        if not (target := folder.with_name(folder.name.replace(old, run.name, 1))).exists():
+        target = folder.with_name(folder.name.replace(old, run.name, 1))
+        if not target.exists():
             folder.rename(target)
 
 
-def _set_aside_failures(params: Params, runs: list[Planned], keys: set[str]) -> None:
+def _set_aside_failures(params: Params, runs: list[PlannedRun], keys: set[str]) -> None:
+    """Set aside the failures that are damaged, stale, or about to be tried again."""
     tried_again = {name for run in runs for name in (run.name, _other_name(params, run))}
     tried_again |= {screen_name(run.device, run.recipe, run.model) for run in runs}
     for path in sorted(params.results_folder.glob("failed_*.json")):
-        name, failure = path.stem.removeprefix("failed_"), read_if_sound(path, Failure)
+        name = path.stem.removeprefix("failed_")
+        failure = read_if_sound(path, Failure)
         if failure is None:
             print(f"Moved {path.name} to superseded/: the record is damaged.", flush=True)
         is_run = not name.startswith(("screen_", "sweep_", "tuning"))
-        if failure is None or name in tried_again or is_run and failure.key not in keys:
+        if failure is None or name in tried_again or (is_run and failure.key not in keys):
             set_aside(path)
 
 
 def _set_aside_stray_retimings(folder: Path) -> None:
-    """Those that are damaged, or whose run was removed or replaced by hand."""
+    """Set aside retimings that are damaged, or whose run was removed or replaced by hand."""
     for path in sorted(folder.glob("retimed_*.json")):
         launch = read_if_sound(path, Launch)
         name = path.stem.removeprefix("retimed_").rpartition("_")[0]

@@ -45,36 +45,41 @@ class CachedResult:
 
 
 class ResultCache:
+    """Moves the records of a results folder between its three places, and says what it has moved."""
+
     def __init__(self, folder: Path):
         self.folder = folder
         self._moves: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def read(self, pattern: str, kind: type[Result] | type[SweepRecord]) -> list[CachedResult]:
-        """The records in all three places. A damaged one in the folder itself is set aside."""
+        """Read the records in all three places. A damaged one in the folder itself is set aside."""
         items = []
         for place in ("", "baseline/*/", "superseded/*/"):
             for path in sorted(self.folder.glob(place + pattern)):
-                if record := read_if_sound(path, kind):
+                record = read_if_sound(path, kind)
+                if record:
                     items.append(CachedResult(path, record, name_in(path)))
                 elif not place:
                     self.set_aside(path, "the record is damaged")
         return items
 
     def arrange(self, items: list[CachedResult], here: dict[str, Facts]) -> None:
-        """`here` holds what is known of each device now."""
+        """Move each record to where it belongs, and drop the stale from `items`. `here` describes each device now."""
         for item in items:
             if item.change and not self._lies_in(item, "superseded"):
                 self.set_aside(item.path, item.change)
-            elif item.path.parent == self.folder and (changes := self._differences(item, here.get(item.device, {}))):
-                self._set_aside_unfinished(item, here[item.device])
-                self._keep_as_baseline(item, changes)
+            elif item.path.parent == self.folder:
+                changes = self._differences(item, here.get(item.device, {}))
+                if changes:
+                    self._set_aside_unfinished(item, here[item.device])
+                    self._keep_as_baseline(item, changes)
         items[:] = [item for item in items if not item.change]
-        standing = {name_in(item.path): item for item in items if item.path.parent == self.folder}
-        for name, item in list(standing.items()):
+        current = {name_in(item.path): item for item in items if item.path.parent == self.folder}
+        for name, item in list(current.items()):
             if not item.path_in(self.folder).exists():
                 self._move(item, self.folder)
-                standing[item.name] = standing.pop(name)
-        self._bring_back(items, standing, here)
+                current[item.name] = current.pop(name)
+        self._bring_back(items, current, here)
 
     def set_aside(self, record: Path, reason: str) -> None:
         _move(record, new_superseded(self.folder) / record.name)
@@ -89,7 +94,7 @@ class ResultCache:
         for path in unfinished:
             _rename(path, target / path.relative_to(self.folder))
 
-    def tell(self) -> None:
+    def print_moves(self) -> None:
         for (where, reason), names in self._moves.items():
             print(f"Moved {some(dict.fromkeys(names), most=3)} {where}: {reason}.", flush=True)
         self._moves.clear()
@@ -97,23 +102,26 @@ class ResultCache:
     def is_reported(self, item: CachedResult) -> bool:
         return not self._lies_in(item, "superseded")
 
-    def _bring_back(self, items: list[CachedResult], standing: dict[str, CachedResult], here: dict[str, Facts]) -> None:
+    def _bring_back(self, items: list[CachedResult], current: dict[str, CachedResult], here: dict[str, Facts]) -> None:
+        """Move back the newest record of each run that fits the settings and the machine again."""
         redone = set()
         for item in sorted(items, key=lambda item: (finished_at(item.record), item.path), reverse=True):
             if item.path.parent == self.folder:
                 continue
             facts = here.get(item.device, {})
-            is_known, is_baseline = is_complete(facts), self._lies_in(item, "baseline")
-            if not is_known and item.name in standing:  # on a cluster, the newest run says what the nodes have
-                facts = standing[item.name].facts
-            if changes := self._differences(item, facts):
+            is_known = is_complete(facts)
+            is_baseline = self._lies_in(item, "baseline")
+            if not is_known and item.name in current:  # on a cluster, the newest run says what the nodes have
+                facts = current[item.name].facts
+            changes = self._differences(item, facts)
+            if changes:
                 if not is_baseline and not item.path_in(self._baseline_of(item)).exists():
                     self._keep_as_baseline(item, changes)
             elif item.path.parent.name.endswith(_REDONE):
                 redone.add(item.name)
-            elif item.name not in standing and item.name not in redone and (is_known or not is_baseline):
+            elif item.name not in current and item.name not in redone and (is_known or not is_baseline):
                 self._move(item, self.folder)
-                standing[item.name] = item
+                current[item.name] = item
                 self._moves["back", "settings, data, code and machine are again the same"].append(item.name)
 
     def _differences(self, item: CachedResult, facts: Facts) -> list[str]:
@@ -128,9 +136,10 @@ class ResultCache:
         self._moves[f"to baseline/{target.name}/, which the report still shows", some(changes)].append(item.name)
 
     def _set_aside_unfinished(self, item: CachedResult, facts: Facts) -> None:
-        """Checkpoints and autotuning are named by card and torch alone, so a new driver would inherit them."""
+        """Set aside what the old machine began. It is named by card and torch alone, so a new driver would inherit it."""
         if isinstance(item.record, Result) and all(facts.get(name) == item.facts.get(name) for name in _NAMING_FACTS):
-            device, ending = device_slug(item.device), checkpoints_id_of(item.record)
+            device = device_slug(item.device)
+            ending = checkpoints_id_of(item.record)
             begun = {path.parent for path in self.folder.glob(f"checkpoints/*{device}_*-{ending}/epoch_*.pt")}
             set_aside(self.folder / candidates_file(item.device, ending), *begun)
 
@@ -150,21 +159,23 @@ def name_in(record: Path) -> str:
 
 
 def retimings(record: Path) -> list[Path]:
-    """The launches that timed a run again, in their order."""
+    """Return the launches that timed a run again, in their order."""
     prefix = f"retimed_{name_in(record)}_"
     paths = [path for path in record.parent.glob("retimed_*.json") if path.stem.removeprefix(prefix).isdecimal()]
     return sorted(paths, key=lambda path: int(path.stem.removeprefix(prefix)))
 
 
 def _move(record: Path, target: Path, with_weights: bool = False) -> None:
-    """The record goes last, so a move that is cut short is finished by the next command."""
-    old, new = name_in(record), name_in(target)
+    """Move a record with its files. The record goes last, so the next command finishes a move that is cut short."""
+    old = name_in(record)
+    new = name_in(target)
     names = [f"02_train_{old}.ipynb", f"03_{old}.ipynb", f"{old}.log", f"trace_{old}.json"]
     files = [record.with_name(name) for name in names] + retimings(record)
     for path in record.parent.glob("02_train_*.ipynb"):
         if path.name.startswith((f"02_train_{old}_retimed", f"02_train_{old}_rank")):
             files.append(path)
-    if with_weights and record.name.startswith("results_") and (result := read_if_sound(record, Result)):
+    result = read_if_sound(record, Result) if with_weights and record.name.startswith("results_") else None
+    if result:
         files.append(record.parent / "checkpoints" / f"{old}-{checkpoints_id_of(result)}")
     for path in files:
         _rename(path, target.parent / path.relative_to(record.parent).with_name(path.name.replace(old, new, 1)))
@@ -173,6 +184,7 @@ def _move(record: Path, target: Path, with_weights: bool = False) -> None:
 
 
 def _rename(path: Path, target: Path) -> None:
+    """Rename a file, if it exists. One in its way is set aside."""
     if path.exists():
         if target.exists():
             set_aside(target)

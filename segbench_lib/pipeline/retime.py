@@ -3,66 +3,67 @@
 import sys
 import time
 
-from segbench_lib.data import Dataset
-from segbench_lib.errors import some
+from segbench_lib.errors import SegbenchError, some
 from segbench_lib.interference import interference_now
 from segbench_lib.params import Params
-from segbench_lib.pipeline import tasks
-from segbench_lib.pipeline.plan import Planned
+from segbench_lib.pipeline.launch import launch_run
+from segbench_lib.pipeline.plan import PlannedRun
 from segbench_lib.pipeline.result_cache import retimings
-from segbench_lib.records import TRAIN, Launch, Notebook, Result, read_if_sound, read_record
+from segbench_lib.records.schema import Launch, Result
+from segbench_lib.records.store import next_launch, read_if_sound, read_result
 from segbench_lib.units import duration
 
+BUDGET_S = 60  # of training, for a run that is timed again
 _QUIET_S = 2.0  # a shorter lull is as likely a gap between two jobs
 
 
 def warn_if_busy() -> None:
-    if signs := interference_now():
-        print(
-            f"Warning: this machine is busy ({some(signs)}). Timings will suffer, and the report marks those that do.",
-            file=sys.stderr,
-            flush=True,
-        )
+    """Watch the machine for a moment, and warn if other work is using it."""
+    causes = interference_now()
+    if causes:
+        warning = f"this machine is busy ({some(causes)}). Timings will suffer, and the report marks those that do."
+        print(f"Warning: {warning}", file=sys.stderr, flush=True)
 
 
-def is_possible() -> bool:
-    """A copy of the first release's notebook would train again instead."""
-    return "budget_s" in Notebook(TRAIN).parameters
-
-
-def is_due(params: Params, run: Planned) -> bool:
-    """Whether every timing of a finished run was disturbed, and `retimes` allows another."""
-    record = params.results_folder / f"results_{run.name}.json"
-    result, earlier = read_if_sound(record, Result), retimings(record)
+def is_due(params: Params, run: PlannedRun) -> bool:
+    """Say whether every timing of a finished run was disturbed, and `retimes` allows another."""
+    record = run.record(params.results_folder)
+    result = read_if_sound(record, Result)
+    earlier = retimings(record)
     if result is None or len(earlier) >= params.retimes:
         return False
-    launches = [launch for path in earlier if (launch := read_if_sound(path, Launch))]
-    return _is_disturbed(result) and all(map(_is_disturbed, launches))
+    launches = [read_if_sound(path, Launch) for path in earlier]
+    return all(_is_disturbed(timed) for timed in (result, *launches) if timed)
 
 
-def retime(params: Params, runs: list[Planned], dataset: Dataset) -> None:
-    """In rounds, which leaves the other work time to end. The run stands, whatever becomes of its retiming."""
-    due = [run for run in runs if is_due(params, run)]
-    if due and not is_possible():
-        print(
-            f"Other work disturbed {some(run.name for run in due)}. Your {Notebook(TRAIN).path} has no `budget_s` "
-            "parameter, so nothing is timed again. Use today's notebook, or --redo once the machine is quiet.",
-            flush=True,
-        )
-        return
+def retime(params: Params, runs: list[PlannedRun]) -> None:
+    """Time disturbed runs again, in rounds, which leaves the other work time to end. The runs' records stand."""
     patience_s = params.quiet_wait_s
+    due = [run for run in runs if is_due(params, run)]
     while due:
-        again = []
+        timed = []
         for run in due:
-            record = params.results_folder / f"results_{run.name}.json"
-            number = max((int(path.stem.rpartition("_")[2]) for path in retimings(record)), default=0) + 1
+            number = next_launch(params.results_folder, f"retimed_{run.name}")
             print(
                 f"Other work disturbed {run.name}. Timing it again ({number} of at most {params.retimes}).", flush=True
             )
-            patience_s -= _wait_for_quiet(min(patience_s, read_record(record, Result).timing.total_s))
-            if tasks.retime(params, run, dataset, number) and is_due(params, run):
-                again.append(run)
-        due = again
+            run_s = read_result(run.record(params.results_folder)).timing.total_s
+            patience_s -= _wait_for_quiet(min(patience_s, run_s))
+            if _time_again(params, run, number):
+                timed.append(run)
+        due = [run for run in timed if is_due(params, run)]
+
+
+def _time_again(params: Params, run: PlannedRun, number: int) -> bool:
+    notebook = params.results_folder / f"02_train_{run.name}_retimed{number}.ipynb"
+    record = params.results_folder / f"retimed_{run.name}_{number}.json"
+    try:
+        launch_run(params, run, notebook, record, budget_s=BUDGET_S)
+    except SegbenchError as error:
+        where = f"\n  See {notebook}" if notebook.exists() else ""
+        print(f"{run.name} could not be timed again. {error}{where}", file=sys.stderr, flush=True)
+        return False
+    return True
 
 
 def _is_disturbed(record: Result | Launch) -> bool:
@@ -71,7 +72,7 @@ def _is_disturbed(record: Result | Launch) -> bool:
 
 
 def _wait_for_quiet(most_s: float) -> float:
-    """Returns the seconds that it waited."""
+    """Wait until the machine is quiet, or the time is up. Returns the seconds that it waited."""
     start = time.monotonic()
     if most_s <= 0 or not interference_now():
         return 0.0

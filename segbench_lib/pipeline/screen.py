@@ -3,65 +3,70 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from segbench_lib.errors import RunError
+from segbench_lib.errors import KernelDied, OutOfMemory, OutOfTime, RunError
 from segbench_lib.files import write_json
 from segbench_lib.params import Params
-from segbench_lib.pipeline import changes, tasks
-from segbench_lib.pipeline.discovery import Findings
+from segbench_lib.pipeline.changes import watch_models
+from segbench_lib.pipeline.discovery import Devices
 from segbench_lib.pipeline.environments import python_command
 from segbench_lib.pipeline.estimate import OVERHEADS, Overheads, read_overheads, screenings
-from segbench_lib.pipeline.kernel import OutOfTime, execute
+from segbench_lib.pipeline.kernel import execute
+from segbench_lib.pipeline.launch import notebook_parameters, record_failure, require_record
 from segbench_lib.pipeline.render import render
-from segbench_lib.records import (
-    SCREEN,
-    STUDY_CLASSES,
-    TRAIN,
-    Launch,
-    candidates_file,
-    code_digest,
-    next_launch,
-    read_if_sound,
-    screen_key,
-    screen_name,
-    set_aside,
-    utc_now,
-)
+from segbench_lib.records.cache import code_digest, screen_key
+from segbench_lib.records.method import STUDY_CLASSES
+from segbench_lib.records.notebooks import SCREEN, TRAIN
+from segbench_lib.records.schema import Launch
+from segbench_lib.records.store import candidates_file, next_launch, read_if_sound, screen_name, set_aside, utc_now
 from segbench_lib.units import duration, plural
 
-# Whether no more launches are wanted by the entrants that have had one since a time. The analysis answers it.
-IsSettled = Callable[[Params, str], bool]
 LEAST_ROUNDS = 3  # two launches say little of their spread, and a later machine is compared with these
-GRACE = 0.05  # of the time, that a launch may overrun before it is ended
-_MEASURING_SHARE = 0.1  # of an entrant's time, for one launch. Starting and compiling take as much again, or more
-_MEASURING_S = (2.0, 40.0)
+GRACE = 0.05  # the share of the time by which a launch may overrun before it is ended
+_MEASURING_SHARE = 0.1  # of a configuration's time, for one launch. Starting and compiling take as much again, or more
+_LEAST_MEASURING_S = 2.0
+_MOST_MEASURING_S = 40.0
 _RENDER_KERNELS = 1.5  # until it has been timed, the report is taken to cost as much as starting this many kernels
 
 
 @dataclass
-class _Entrant:
+class _Series:
+    """The launches of one device, recipe and model."""
+
     device: str
     recipe: str
     params: Params
-    fit_with: int | None = None
+    fit_with: int | None = None  # the `accumulate` that made its batch fit
     launches: int = 0
     fixed_s: float = 0.0  # what its last launch took beside measuring
-    once_s: float = 0.0  # the part of that which filled caches, and may be spared the next
-    overheads_s: list[float] = field(default_factory=list)
+    once_s: float = 0.0  # the part of that which filled caches, and which the next may be spared
+    overheads_s: list[float] = field(default_factory=list)  # of each kernel's start and end
     has_failed: bool = False
-
-    def hoped_s(self, measuring_s: float) -> float:
-        return self.fixed_s - self.once_s + measuring_s
 
     @property
     def name(self) -> str:
         return screen_name(self.device, self.recipe, self.params.model if self.params.compare_models else None)
 
+    def expected_s(self, measuring_s: float) -> float:
+        """Estimate how long its next launch takes."""
+        return self.fixed_s - self.once_s + measuring_s
+
+
+def is_settled(params: Params, since: str) -> bool:
+    """Say whether more launches would change no verdict on the configurations that were launched `since` then."""
+    from segbench_lib.analysis import evidence  # it loads pandas, which no other command needs in its own process
+
+    prices = params.hardware_table
+    loaded = evidence.load(params.name, params.workdir, hardware_table=prices, speed_margin=params.speed_margin)
+    return evidence.is_settled(loaded, since)
+
 
 class Screen:
-    def __init__(self, params: Params, devices: Findings, started: float, options: str):
+    """Shares the screening's minutes out among launches, and keeps enough of them for the report."""
+
+    def __init__(self, params: Params, devices: Devices, started: float, options: str):
         """`started` is when the command began, by `time.monotonic`. `options` give a later one its settings."""
         self._options = options
         self._params = params
@@ -70,151 +75,137 @@ class Screen:
         self._budget_s = 60 * params.screen.minutes
         self._start_s = time.monotonic() - started
         self._render_s = read_overheads(self._folder).render_s
-        # What is likely to take longest comes last, so that it cannot use up the others' time.
-        self._entrants = [
-            _Entrant(device, recipe, params.changed(model=model, cards=[1]))
-            for is_cpu in (False, True)
+        self._series = [
+            _Series(device, recipe, params.changed(model=model, cards=[1]))
             for recipe in sorted(params.recipes)
             for model in params.models
             for device in devices
-            if (device == "cpu") == is_cpu
         ]
-        least_s, most_s = _MEASURING_S
-        self._usual_s = min(most_s, max(least_s, _MEASURING_SHARE * self._budget_s / len(self._entrants)))
+        self._series.sort(key=lambda series: series.device == "cpu")  # last, so that it cannot use up the cards' time
+        share_s = _MEASURING_SHARE * self._budget_s / len(self._series)
+        self._usual_s = min(_MOST_MEASURING_S, max(_LEAST_MEASURING_S, share_s))
         self._measuring_s = self._usual_s
 
-    def run(self, is_settled: IsSettled, redo: bool = False) -> bool:
-        """Launch, report, and say what was left out. False where an entrant has no figures."""
+    def run(self, redo: bool = False) -> bool:
+        """Launch, report, and say what was left out. Returns False if some configuration has no figures."""
         since = utc_now()
-        changes.watch_models(self._params, TRAIN, self._params.models, STUDY_CLASSES, self._entrants[0].device)
+        watch_models(self._params, TRAIN, self._params.models, STUDY_CLASSES, self._series[0].device)
         self._set_aside_earlier(redo)
-        rounds, settled = 0, False
-        while not settled and self._round(rounds):
+        rounds = 0
+        settled = False
+        while not settled and self._run_round(rounds):
             rounds += 1
-            settled = self._fewest_launches() >= LEAST_ROUNDS and is_settled(self._params, since)
-        for entrant in self._entrants:
-            if not entrant.launches and not entrant.has_failed:
-                self._fail(entrant, self._no_time())
-        if any(entrant.launches for entrant in self._entrants):
+            fewest = min((series.launches for series in self._series if not series.has_failed), default=0)
+            settled = fewest >= LEAST_ROUNDS and is_settled(self._params, since)
+        for series in self._series:
+            if not series.launches and not series.has_failed:
+                self._fail(series, self._left_out())
+        if any(series.launches for series in self._series):
             self._report()
             self._conclude(settled)
-        return not any(entrant.has_failed for entrant in self._entrants)
+        return not any(series.has_failed for series in self._series)
 
-    def _round(self, number: int) -> bool:
-        """Every other round runs backwards, so that a drift falls on all alike. False if no launch had time."""
-        went_on = False
-        entrants = [entrant for entrant in self._entrants[:: -1 if number % 2 else 1] if not entrant.has_failed]
-        self._measuring_s = self._filling_s(entrants)
-        for entrant in entrants:
-            if self._has_time_for(entrant):
-                went_on |= self._launch(entrant)
-        return went_on
+    def _run_round(self, number: int) -> bool:
+        """Launch each configuration that there is time for. Returns whether any gave figures."""
+        order = [series for series in self._series if not series.has_failed]
+        if number % 2:
+            order.reverse()  # so that a drift falls on all alike
+        self._measuring_s = self._choose_measuring_s(order)
+        launched = [self._launch(series) for series in order if self._has_time_for(series)]
+        return any(launched)
 
-    def _filling_s(self, entrants: list[_Entrant]) -> float:
-        """How long each launch of a round measures, so that whole rounds fill the time that is left."""
-        spare_s = self._left_s() - self._reserve_s()
-        least_s = max(_MEASURING_S[0], self._usual_s / 2)
-        fitting: list[_Entrant] = []
-        for entrant in entrants:
-            if entrant.launches and sum(one.hoped_s(least_s) for one in (*fitting, entrant)) < spare_s:
-                fitting.append(entrant)
-        if not fitting:
-            return least_s if any(entrant.launches for entrant in entrants) else self._usual_s
-        fixed_s = statistics.fmean(entrant.fixed_s for entrant in fitting)
-        each_s = spare_s / len(fitting)
-        rounds = max(1, min(round(each_s / (fixed_s + self._usual_s)), int(each_s / (fixed_s + least_s))))
-        return min(2 * _MEASURING_S[1], max(least_s, each_s / rounds - fixed_s))
-
-    def _has_time_for(self, entrant: _Entrant) -> bool:
-        if not entrant.launches:
-            return self._time_for_s(entrant) > 0
-        return entrant.hoped_s(self._measuring_s) < self._time_for_s(entrant) + GRACE / 2 * self._budget_s
-
-    def _launch(self, entrant: _Entrant) -> bool:
-        number, start = next_launch(self._folder, entrant.name), time.monotonic()
-        name = f"{entrant.name}_{number}"
-        print(f"[{duration(max(0, self._left_s()))} left] {name}", flush=True)
-        parameters = tasks.notebook_parameters(
-            self._params, "screen", device=entrant.device, recipe=entrant.recipe, seconds=self._measuring_s
-        )
-        parameters |= {"number": number, "fit_with": entrant.fit_with}
-        parameters["overrides"] = self._params.switch_to(entrant.params.model)
+    def _launch(self, series: _Series) -> bool:
+        """Execute 00_screen once, and again with smaller parts of the batch while that does not fit."""
+        start = time.monotonic()
+        number = next_launch(self._folder, series.name)
+        name = f"{series.name}_{number}"
+        record = self._folder / f"{name}.json"
         notebook = self._folder / "screening" / f"00_{name}.ipynb"
-        most_s = self._time_for_s(entrant) + GRACE * self._budget_s
-        problem = None
+        print(f"[{duration(max(0, self._left_s()))} left] {name}", flush=True)
+        parameters = notebook_parameters(self._params, "screen", device=series.device, recipe=series.recipe)
+        parameters |= {"seconds": self._measuring_s, "number": number, "fit_with": series.fit_with}
+        parameters["overrides"] = self._params.switch_to(series.params.model)
+        most_s = self._time_for_s(series) + GRACE * self._budget_s
+        error = None
         try:
-            execute(SCREEN, notebook, parameters, python_command(self._params, entrant.device), most_s=most_s)
-        except RunError as error:
-            problem = error
-        if launch := read_if_sound(self._folder / f"{name}.json", Launch):
-            if problem:
-                print(f"Left out the cameras of {name}. {problem}", flush=True)
-            self._count(entrant, launch, time.monotonic() - start, is_whole=not problem)
+            execute(SCREEN, notebook, parameters, python_command(self._params, series.device), most_s=most_s)
+            require_record(record)
+        except RunError as raised:
+            error = raised
+
+        launch = read_if_sound(record, Launch)
+        if launch:
+            if error:  # the record is saved before the cameras, too
+                print(f"Left out the cameras of {name}. {error}", flush=True)
+            self._count(series, launch, time.monotonic() - start, is_whole=not error)
             return True
-        if isinstance(problem, OutOfTime):
+        if isinstance(error, OutOfTime):
             print(f"Ended {name}: the time is spent.", flush=True)
-        elif "out of memory" in str(problem) and self._cut_batch(entrant):
-            return self._launch(entrant)
+        elif isinstance(error, OutOfMemory | KernelDied) and self._split_batch(series):
+            return self._launch(series)
         else:
-            self._fail(entrant, str(problem or "The notebook ended without writing its record."), notebook.name)
+            self._fail(series, error or RunError("Its record is damaged."), notebook.name)
         return False
 
-    def _count(self, entrant: _Entrant, launch: Launch, took_s: float, is_whole: bool) -> None:
+    def _count(self, series: _Series, launch: Launch, took_s: float, is_whole: bool) -> None:
+        """Note what a launch cost, to plan the next ones by."""
         parts_s = launch.timing.parts_s
         # A first launch fills caches that the later ones find full.
-        entrant.once_s = 0.0 if entrant.launches else parts_s.get("autotune", 0) + parts_s["warm_up"]
-        entrant.fixed_s = max(0.0, took_s - self._measuring_s)
-        entrant.launches += 1
+        series.once_s = 0.0 if series.launches else parts_s.get("autotune", 0) + parts_s["warm_up"]
+        series.fixed_s = max(0.0, took_s - self._measuring_s)
+        series.launches += 1
         if is_whole:
-            entrant.overheads_s.append(max(0.0, took_s - launch.timing.total_s))
+            series.overheads_s.append(max(0.0, took_s - launch.timing.total_s))
 
-    def _cut_batch(self, entrant: _Entrant) -> bool:
-        """Into at least twice as many equal parts. False once a part is one crop."""
-        batch_size, parts = entrant.params.batch_size, entrant.fit_with or entrant.params.accumulate
+    def _split_batch(self, series: _Series) -> bool:
+        """Split the batch into at least twice as many equal parts. Returns False once a part is one crop."""
+        batch_size = series.params.batch_size
+        parts = series.fit_with or series.params.accumulate
         if parts >= batch_size:
             return False
-        counts = range(2 * parts, batch_size)
-        entrant.fit_with = next((count for count in counts if batch_size % count == 0), batch_size)
+        series.fit_with = next((count for count in range(2 * parts, batch_size) if batch_size % count == 0), batch_size)
         print(
-            f"{plural(math.ceil(batch_size / parts), 'crop')} at a time do not fit {entrant.device} with "
-            f"{entrant.recipe}. Trying {batch_size // entrant.fit_with}.",
+            f"{plural(math.ceil(batch_size / parts), 'crop')} at a time do not fit {series.device} with "
+            f"{series.recipe}. Trying {batch_size // series.fit_with}.",
             flush=True,
         )
         return True
 
-    def _fail(self, entrant: _Entrant, reason: str, notebook: str = "") -> None:
-        entrant.has_failed = True
+    def _fail(self, series: _Series, error: RunError, notebook: str = "") -> None:
+        series.has_failed = True
         path = self._folder / "screening" / notebook
-        tasks.record_failure(self._params, entrant.name, screen_key(entrant.params), reason, path)
+        record_failure(self._params, series.name, screen_key(series.params), error, path)
 
-    def _no_time(self) -> str:
+    def _left_out(self) -> OutOfTime:
         minutes = self._params.screen.minutes
-        return (
+        return OutOfTime(
             f"It was left out, since no launch of it ended within {minutes:g} min. Give more time, as in "
             f"--minutes {2 * max(1, math.ceil(minutes))}. What it has compiled is kept."
         )
 
     def _set_aside_earlier(self, redo: bool) -> None:
-        """Earlier launches count with the new ones, unless the model's code has changed since."""
+        """Set earlier launches aside if the model's code has changed. Otherwise they count with the new ones."""
         codes = {model: code_digest(model, params=self._params) for model in self._params.models}
-        own = {path: launch for path, launch in screenings(self._folder).items() if path.parent == self._folder}
-        stale = [
-            path
-            for path, launch in own.items()
-            if redo or codes.get(launch.model.name, launch.environment.code) != launch.environment.code
-        ]
-        # The timings of `tuned`'s candidates stay while runs rest on them, so that all seeds run one recipe.
-        is_choice_free = redo and not any(self._folder.glob("results_*.json"))
-        devices = {entrant.device for entrant in self._entrants if is_choice_free}
+        stale = []
+        for path, launch in screenings(self._folder).items():
+            has_changed = codes.get(launch.model.name) not in (None, launch.environment.code)
+            if path.parent == self._folder and (redo or has_changed):
+                stale.append(path)
         if stale:
-            set_aside(*stale, *(path for device in devices for path in self._folder.glob(candidates_file(device, "*"))))
+            autotuned: list[Path] = []
+            # The timings of `tuned`'s candidates stay while runs rest on them, so that all seeds run one recipe.
+            if redo and not any(self._folder.glob("results_*.json")):
+                for series in self._series:
+                    autotuned += self._folder.glob(candidates_file(series.device, "*"))
+            set_aside(*stale, *autotuned)
             reason = "--redo was given" if redo else "the code has changed"
             print(f"Moved {plural(len(stale), 'earlier screening')} to superseded/: {reason}.", flush=True)
-        for entrant in self._entrants:
-            set_aside(self._folder / f"failed_{entrant.name}.json")
+        for series in self._series:
+            set_aside(self._folder / f"failed_{series.name}.json")
 
     def _report(self) -> None:
-        if self._reserve_s() > self._left_s() + 2 * GRACE * self._budget_s:
+        """Render if there is time, and keep what this machine's overheads were, for forecasts."""
+        if self._report_s() > self._left_s() + 2 * GRACE * self._budget_s:
             print(f"Left out the report, for lack of time. To write it: segbench render {self._options}")
         else:
             start = time.monotonic()
@@ -224,43 +215,66 @@ class Screen:
         write_json(self._folder / OVERHEADS, overheads.model_dump())
 
     def _conclude(self, settled: bool) -> None:
-        counts = ", ".join(
-            f"{entrant.launches} of {entrant.name.removeprefix('screen_')}" for entrant in self._entrants
-        )
-        ending = (
-            "More would change no verdict on speed."
-            if settled
-            else "The time ran out before speed was settled; the same command adds more."
-        )
+        """Print what was done, and what to do next."""
+        counts = ", ".join(f"{series.launches} of {series.name.removeprefix('screen_')}" for series in self._series)
+        ending = "More would change no verdict on speed."
+        if not settled:
+            ending = "The time ran out before speed was settled; the same command adds more."
         print(f"\nLaunches in {duration(time.monotonic() - self._started)}: {counts}. {ending}")
         if max(self._params.cards) > 1:
             print("Left out scaling over several cards, which only a full run measures.")
-        fits = [entrant.fit_with for entrant in self._entrants if entrant.launches and entrant.fit_with]
-        more = f" --set accumulate={max(fits)}" if fits else ""
-        if fits:
+        options = self._options
+        parts = max(series.fit_with or 0 for series in self._series if series.launches)
+        if parts:
+            options += f" --set accumulate={parts}"
             batch_size = self._params.batch_size
             print(
-                f"A batch of {batch_size} does not fit. accumulate={max(fits)} keeps it as the global batch, by adding "
-                f"up the gradients of {batch_size // max(fits)} crops at a time. Batch norm then sees only that many, "
+                f"A batch of {batch_size} does not fit. accumulate={parts} keeps it as the global batch, by adding "
+                f"up the gradients of {batch_size // parts} crops at a time. Batch norm then sees only that many, "
                 "which can change quality; give every machine the same value to compare that."
             )
-        print(f"Quality takes a full run. To price one: segbench report {self._options}{more} --dry-run")
+        print(f"Quality takes a full run. To price one: segbench report {options} --dry-run")
 
-    def _fewest_launches(self) -> int:
-        return min((entrant.launches for entrant in self._entrants if not entrant.has_failed), default=0)
+    # Sharing out the time.
+
+    def _choose_measuring_s(self, order: list[_Series]) -> float:
+        """Choose how long each launch of a round measures, so that whole rounds fill the time that is left."""
+        launched = [series for series in order if series.launches]
+        if not launched:
+            return self._usual_s
+        spare_s = self._left_s() - self._report_s()
+        least_s = max(_LEAST_MEASURING_S, self._usual_s / 2)
+        fitting: list[_Series] = []
+        for series in launched:
+            if sum(one.expected_s(least_s) for one in (*fitting, series)) < spare_s:
+                fitting.append(series)
+        if not fitting:
+            return least_s
+        fixed_s = statistics.fmean(series.fixed_s for series in fitting)
+        each_s = spare_s / len(fitting)
+        usual_rounds = round(each_s / (fixed_s + self._usual_s))
+        most_rounds = int(each_s / (fixed_s + least_s))
+        rounds = max(1, min(usual_rounds, most_rounds))
+        return min(2 * _MOST_MEASURING_S, max(least_s, each_s / rounds - fixed_s))
+
+    def _has_time_for(self, series: _Series) -> bool:
+        if not series.launches:
+            return self._time_for_s(series) > 0
+        return series.expected_s(self._measuring_s) < self._time_for_s(series) + GRACE / 2 * self._budget_s
+
+    def _time_for_s(self, series: _Series) -> float:
+        """Return the time that a launch may take: all but the report's. A first launch may need the report's too."""
+        spare_s = self._left_s() - self._report_s()
+        longest_s = max((other.expected_s(self._measuring_s) for other in self._series if other.launches), default=0)
+        return spare_s if series.launches or 0 < longest_s < spare_s else self._left_s()
 
     def _left_s(self) -> float:
         return self._budget_s - (time.monotonic() - self._started)
 
     def _kernel_s(self) -> float:
-        """The low median, since the very first launch also draws the frames."""
-        return statistics.median_low([value for entrant in self._entrants for value in entrant.overheads_s] or [0.0])
+        """Return what a kernel's start and end cost. The low median, since the first launch also draws the frames."""
+        overheads_s = [seconds for series in self._series for seconds in series.overheads_s]
+        return statistics.median_low(overheads_s or [0.0])
 
-    def _reserve_s(self) -> float:
+    def _report_s(self) -> float:
         return self._render_s or _RENDER_KERNELS * self._kernel_s()
-
-    def _time_for_s(self, entrant: _Entrant) -> float:
-        """All but the report's. A first launch that would not fit beside that takes it too: a report can wait."""
-        spare_s = self._left_s() - self._reserve_s()
-        longest_s = max((other.hoped_s(self._measuring_s) for other in self._entrants if other.launches), default=0)
-        return spare_s if entrant.launches or 0 < longest_s < spare_s else self._left_s()

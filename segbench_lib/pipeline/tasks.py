@@ -1,119 +1,262 @@
-"""The stages that local commands and Slurm jobs share: each executes a notebook and checks what it wrote."""
+"""A command is a list of tasks. Each executes a notebook, and raises an error if that does not write its record.
 
+Tasks share nothing but files, and can be pickled, so an executor may run each in another process or on another node.
+"""
+
+import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
-from segbench_lib.data import POINTER, Dataset, registered
-from segbench_lib.errors import DeviceLost, InputError, RunError
-from segbench_lib.params import Params, settings_file
-from segbench_lib.pipeline import ranks, reruns
+from segbench_lib.data import POINTER, registered
+from segbench_lib.errors import DeviceLost, KernelDied, SegbenchError
+from segbench_lib.params import Params
+from segbench_lib.pipeline import reruns, retime
+from segbench_lib.pipeline.discovery import Devices, FoundDevice
 from segbench_lib.pipeline.environments import python_command
-from segbench_lib.pipeline.kernel import KernelDied, execute
-from segbench_lib.pipeline.plan import Planned
-from segbench_lib.records import Failure, Scrubber, device_slug, run_key, sweep_key, utc_now, write_record
+from segbench_lib.pipeline.kernel import execute
+from segbench_lib.pipeline.launch import (
+    launch_run,
+    notebook_parameters,
+    pointing_to,
+    prepared_data,
+    record_failure,
+    require_record,
+)
+from segbench_lib.pipeline.plan import PlannedRun, plan, tuning_devices
+from segbench_lib.pipeline.ranks import ONE_NODE, Nodes
+from segbench_lib.pipeline.render import render
+from segbench_lib.records.cache import run_key, sweep_key
+from segbench_lib.records.notebooks import PREPARE, SWEEP, TUNE
+from segbench_lib.records.store import device_slug
+from segbench_lib.units import plural
 
-_MOST_SWEEP_RESTARTS = 10
-
-
-def notebook_parameters(params: Params, command: str, **more: Any) -> dict[str, Any]:
-    profile = settings_file(params.results_folder, command)
-    return {"profile": str(profile), "overrides": {}, "results": params.name, "workdir": str(params.workdir), **more}
-
-
-def prepare(params: Params, command: str) -> Dataset:
-    notebook = params.results_folder / "01_prepare_data.ipynb"
-    (params.results_folder / POINTER).unlink(missing_ok=True)
-    with pointing_to(notebook, "Preparing the data"):
-        execute("01_prepare_data.ipynb", notebook, notebook_parameters(params, command), [sys.executable])
-        if dataset := registered(params):
-            return dataset
-        raise RunError("The notebook ended without calling data.register.")
+_MOST_SWEEP_KERNELS = 10
 
 
-def train(params: Params, run: Planned, dataset: Dataset, nodes: ranks.Nodes | None = None) -> bool:
-    """One run. A failure is printed and recorded, so that the others go on and the report names it."""
-    notebook = params.results_folder / f"02_train_{run.name}.ipynb"
-    try:
-        _launch(params, run, dataset, notebook, f"results_{run.name}.json", nodes or ranks.Nodes())
-    except RunError as error:
-        key = run_key(params.changed(model=run.model or params.model), dataset.info.fingerprint)
-        record_failure(params, run.name, key, str(error), notebook)
+def list_tasks(params: Params, stages: list[str], devices: Devices, redo: bool) -> list["Task"]:
+    """List all that a command does, in order."""
+    tasks: list[Task] = []
+    if stages != ["sweep"]:
+        tasks.append(PrepareTask(name="prepare", stages=stages, devices=devices, redo=redo))
+    if "report" in stages:
+        runs = plan(params, devices)
+        # Timing again comes last, which leaves other work time to end. But a job has its card only while it runs.
+        in_own_job = bool(params.cluster)
+        for run in runs:
+            tasks.append(TrainTask(name=run.name, device=run.device, cards=run.cards, planned=run, retimes=in_own_job))
+        if not in_own_job:
+            tasks.append(RetimeTask(name="retime", runs=runs))
+    if "sweep" in stages:
+        for device, found in devices.items():
+            tasks.append(SweepTask(name=f"sweep_{device_slug(device)}", device=device, found=found))
+    if "tune" in stages:
+        for number, device in enumerate(tuning_devices(params, devices)):
+            tasks.append(TuneTask(name=f"tune_worker{number}", device=device, number=number))
+    return [*tasks, ReportTask(name="report", stages=stages)]
+
+
+@dataclass(kw_only=True)
+class Task(ABC):
+    """One piece of a command. If one that has a device fails, the others go on, and the report names it."""
+
+    name: str
+    device: str | None = None
+    cards: int = 1
+    nodes: Nodes = ONE_NODE  # where the executor has put it
+    needs_data: ClassVar[bool] = False  # so it must wait for the PrepareTask
+    is_concurrent: ClassVar[bool] = False  # it runs at the same time as the others of its kind
+
+    @abstractmethod
+    def run(self, params: Params) -> None:
+        """Do the work, or raise an error."""
+
+    def is_done(self, params: Params) -> bool:
+        """Say whether it can be left out. Ask only once the PrepareTask has set stale records aside."""
         return False
-    return True
+
+    def record(self, folder: Path) -> Path | None:
+        """Return the record that it is to write in a results folder, if any."""
+        return None
+
+    def record_failure(self, params: Params, error: SegbenchError) -> None:
+        """Print why it failed, and keep that for the report."""
+        record_failure(params, self.failure_name, self._key(params), error, self._notebook(params.results_folder))
+
+    @property
+    def failure_name(self) -> str:
+        return self.name
+
+    @property
+    def workload(self) -> Hashable:
+        """Equal for tasks that take about as long as each other."""
+        return self.device
+
+    def _notebook(self, folder: Path) -> Path:
+        return folder
+
+    def _key(self, params: Params) -> str:
+        return ""
 
 
-def retime(params: Params, run: Planned, dataset: Dataset, number: int) -> bool:
-    notebook = params.results_folder / f"02_train_{run.name}_retimed{number}.ipynb"
-    try:
-        _launch(params, run, dataset, notebook, f"retimed_{run.name}_{number}.json", ranks.Nodes(), budget_s=60)
-    except (InputError, RunError) as error:
-        print(f"{run.name} could not be timed again. {error}\n  See {notebook}", file=sys.stderr, flush=True)
-        return False
-    return True
+@dataclass(kw_only=True)
+class PrepareTask(Task):
+    """Prepares the data, and then sets aside the finished work that no longer stands."""
+
+    stages: list[str]
+    devices: Devices
+    redo: bool
+
+    def run(self, params: Params) -> None:
+        notebook = self._notebook(params.results_folder)
+        (params.results_folder / POINTER).unlink(missing_ok=True)
+        with pointing_to(notebook, "Preparing the data"):
+            execute(PREPARE, notebook, notebook_parameters(params, self.stages[0]), [sys.executable])
+            dataset = prepared_data(params)
+        if "report" in self.stages:
+            reruns.invalidate_runs(params, dataset, self.devices, self.redo)
+            finished = sum(run.record(params.results_folder).exists() for run in plan(params, self.devices))
+            if finished:
+                print(f"Skipping {plural(finished, 'finished run')} whose settings, data and code are unchanged.")
+        if "tune" in self.stages:
+            reruns.invalidate_tuning(params, dataset)
+
+    def invalidate_early(self, params: Params) -> bool:
+        """Set stale runs aside now, by the data of the last command. Returns whether `is_done` can then be asked."""
+        dataset = registered(params) if "report" in self.stages and not self.redo else None
+        if dataset:
+            reruns.invalidate_runs(params, dataset, self.devices)
+        return dataset is not None
+
+    def _notebook(self, folder: Path) -> Path:
+        return folder / PREPARE
 
 
-def _launch(
-    params: Params, run: Planned, dataset: Dataset, notebook: Path, record: str, nodes: ranks.Nodes, **more: int
-) -> None:
-    parameters = notebook_parameters(
-        params, "report", device=run.device, recipe=run.recipe, seed=run.seed, prepared=str(dataset.folder), **more
-    )
-    parameters["overrides"] = params.switch_to(run.model) if run.model else {}
-    if run.cards == 1:
-        execute("02_train.ipynb", notebook, parameters, python_command(params, run.device))
-    else:
-        ranks.launch(params, run, notebook, parameters, nodes)
-    if nodes.rank == 0 and not (params.results_folder / record).exists():
-        raise RunError("The notebook ended without writing its record.")
+@dataclass(kw_only=True)
+class TrainTask(Task):
+    """Trains one run."""
+
+    planned: PlannedRun
+    retimes: bool  # it also times the run again, if that was disturbed
+    needs_data = True
+
+    def run(self, params: Params) -> None:
+        record = self.record(params.results_folder)
+        if not record.exists():
+            launch_run(params, self.planned, self._notebook(params.results_folder), record, self.nodes)
+        if self.retimes and self.nodes.count == 1:  # several nodes could not agree on when it is quiet
+            retime.retime(params, [self.planned])
+
+    def is_done(self, params: Params) -> bool:
+        is_due = self.retimes and retime.is_due(params, self.planned)
+        return self.record(params.results_folder).exists() and not is_due
+
+    def record(self, folder: Path) -> Path:
+        return self.planned.record(folder)
+
+    @property
+    def workload(self) -> Hashable:
+        return self.device, self.planned.recipe
+
+    def _notebook(self, folder: Path) -> Path:
+        return folder / f"02_train_{self.name}.ipynb"
+
+    def _key(self, params: Params) -> str:
+        dataset = registered(params)
+        settings = params.changed(model=self.planned.model or params.model)
+        return run_key(settings, dataset.info.fingerprint) if dataset else ""
 
 
-def sweep(params: Params, device: str, found: dict[str, Any], redo: bool = False) -> bool:
-    slug = device_slug(device)
-    record = params.results_folder / f"sweep_{slug}.json"
-    notebook = params.results_folder / f"03_sweep_{slug}.ipynb"
-    reruns.invalidate_sweep(params, device, found, redo)
-    if record.exists():
-        print(f"The sweep of {device} is already done.")
-        return True
-    reason = "The notebook ended without writing its record."
-    for _ in range(_MOST_SWEEP_RESTARTS):
-        try:
-            execute(
-                "03_sweep.ipynb",
-                notebook,
-                notebook_parameters(params, "sweep", device=device),
-                python_command(params, device),
-            )
-            break
-        except KernelDied as error:  # the draft knows which point it was, so a new kernel goes on past it
-            print(f"The kernel died; restarting the sweep of {device}.", flush=True)
-            reason = str(error)
-        except RunError as error:
-            reason = str(error)
-            if not isinstance(error, DeviceLost):
+@dataclass(kw_only=True)
+class RetimeTask(Task):
+    """Times again the runs that other work disturbed."""
+
+    runs: list[PlannedRun]
+    needs_data = True
+
+    def run(self, params: Params) -> None:
+        retime.retime(params, self.runs)
+
+
+@dataclass(kw_only=True)
+class SweepTask(Task):
+    """Sweeps one device."""
+
+    device: str
+    found: FoundDevice
+
+    def run(self, params: Params) -> None:
+        if self.found.is_elsewhere:  # only here, on the node, can its driver be seen
+            reruns.invalidate_sweep(params, self.device, FoundDevice())
+        record = self.record(params.results_folder)
+        if record.exists():
+            print(f"The sweep of {self.device} is already done.")
+            return
+        print(f"Sweeping {', '.join(params.sweep.parts)} on {self.device}", flush=True)
+        parameters = notebook_parameters(params, "sweep", device=self.device)
+        for kernels_left in reversed(range(_MOST_SWEEP_KERNELS)):
+            try:
+                execute(SWEEP, self._notebook(params.results_folder), parameters, python_command(params, self.device))
                 break
-    if not record.exists():
-        record_failure(params, f"sweep_{slug}", sweep_key(params), reason, notebook)
-    return record.exists()
+            except (KernelDied, DeviceLost):  # the draft knows which point it was, so a new kernel goes on past it
+                if not kernels_left:
+                    raise
+                print(f"Going on with the sweep of {self.device} in a new kernel.", flush=True)
+        require_record(record)
+
+    def record(self, folder: Path) -> Path:
+        return folder / f"{self.name}.json"
+
+    def _notebook(self, folder: Path) -> Path:
+        return folder / f"03_{self.name}.ipynb"
+
+    def _key(self, params: Params) -> str:
+        return sweep_key(params)
 
 
-def record_failure(params: Params, name: str, key: str, reason: str, notebook: Path) -> None:
-    scrubber = Scrubber(params)
-    print(f"{name} failed. {scrubber.without_secrets(reason)}\n  See {notebook}", file=sys.stderr, flush=True)
-    reason = scrubber.message(reason)
-    where = str(notebook.relative_to(params.workdir))
-    failure = Failure(
-        name=name, key=key, reason=reason[:600], notebook=where, machine=params.machine, failed_at=utc_now()
-    )
-    write_record(params.results_folder / f"failed_{name}.json", failure)
+@dataclass(kw_only=True)
+class TuneTask(Task):
+    """One of the workers that share a tuning study."""
+
+    device: str
+    number: int
+    needs_data = True
+    is_concurrent = True
+
+    def run(self, params: Params) -> None:
+        searched = f"{', '.join(params.tune.space)} by {', '.join(params.tune.strategies)} search"
+        print(f"Tuning {searched} on {self.device}", flush=True)
+        prepared = str(prepared_data(params).folder)
+        parameters = notebook_parameters(params, "tune", device=self.device, prepared=prepared)
+        execute(TUNE, self._notebook(params.results_folder), parameters, python_command(params, self.device))
+        require_record(self.record(params.results_folder))
+        if self.number == 0:
+            profile = shlex.quote(str(params.results_folder / "tuned.yaml"))
+            print(f"Train the winner with: make report PROFILE={profile}")
+
+    def record(self, folder: Path) -> Path:
+        return folder / "tuning.json"
+
+    @property
+    def failure_name(self) -> str:
+        return f"tuning{self._suffix}"
+
+    @property
+    def _suffix(self) -> str:
+        return f"_worker{self.number}" if self.number else ""
+
+    def _notebook(self, folder: Path) -> Path:
+        return folder / f"04_tune{self._suffix}.ipynb"
 
 
-@contextmanager
-def pointing_to(notebook: Path, stage: str) -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        raise RunError(f"{stage} failed. {error}\n  See {notebook}") from None
+@dataclass(kw_only=True)
+class ReportTask(Task):
+    """Renders the report from whatever records there are."""
+
+    stages: list[str]
+
+    def run(self, params: Params) -> None:
+        render(params, self.stages)

@@ -29,7 +29,7 @@ from segbench_lib.records.method import (
     WARM_UP_QUERIES,
 )
 from segbench_lib.records.model_code import OpenedFiles, imported_packages, model_files, watch_files
-from segbench_lib.records.notebooks import NOTEBOOKS, PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records.notebooks import NOTEBOOKS, PARTS_TYPE, PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.records.published import PublishedRun
 from segbench_lib.records.redact import Scrubber, map_texts
 from segbench_lib.records.schema import (
@@ -68,7 +68,7 @@ from segbench_lib.records.schema import (
     Timing,
     fastest_stock,
 )
-from segbench_lib.records.share import PARTS_TYPE, pack_bundle, shared_settings
+from segbench_lib.records.share import pack_bundle, shared_settings
 from segbench_lib.records.store import (
     Contents,
     candidates_file,

@@ -20,6 +20,8 @@ TUNE = "04_tune.ipynb"
 REPORT = "05_report.ipynb"
 # An edit to a step of one of these makes finished work stale.
 NOTEBOOKS = (TRAIN, SWEEP, TUNE)
+# The type of the output in which a part of the report's notebook hands its files to the command.
+PARTS_TYPE = "application/vnd.segbench.parts+json"
 
 # A user's checkout is also where the notebooks are edited, so the shipped files cannot be their own yardstick.
 SHIPPED_STEPS = Path(__file__).with_name("shipped_steps.txt")

@@ -14,6 +14,7 @@ from typing import Any
 from segbench_lib.errors import InputError
 from segbench_lib.files import PACKAGE, project_folder
 from segbench_lib.params import Params, load, saved_settings
+from segbench_lib.records.notebooks import PARTS_TYPE
 
 _SECRET_NAME = re.compile(
     r"(token|secret|pass(word|wd|phrase)?|key|credentials?|auth|bearer|licen[cs]e)(?![a-z])", re.IGNORECASE
@@ -88,6 +89,34 @@ class Scrubber:
         names = [re.escape(name) for name in names if name not in ("", "root", "localhost")]
         text = _ADDRESS.sub(lambda found: found["kept"] or "<address>", self.text(text))
         return re.sub(rf"(?<![\w<])({'|'.join([*names, 'root(?=@)'])})\b", "<name>", text)
+
+    def notebook(self, notebook: dict[str, Any]) -> dict[str, Any]:
+        """Scrub an executed notebook's code and outputs. Its prose is the author's own, and may name pictures."""
+        notebook["metadata"]["papermill"] |= {"input_path": None, "output_path": None}
+        notebook["metadata"] = map_texts(self.text, notebook["metadata"])
+        for cell in notebook["cells"]:
+            if cell["cell_type"] == "code":
+                cell["source"] = self.text("".join(cell["source"]))
+                cell["outputs"] = [self._output(output) for output in cell["outputs"]]
+        return notebook
+
+    def _output(self, output: dict[str, Any]) -> dict[str, Any]:
+        if output["output_type"] == "error":
+            return output | {key: map_texts(self.message, output[key]) for key in ("evalue", "traceback")}
+        if output["output_type"] == "stream":
+            scrub = self.message if output["name"] == "stderr" else self.text
+            return output | {"text": scrub("".join(output["text"]))}
+        data = output["data"]
+        if PARTS_TYPE in data:  # the report's parts come from scrubbed records
+            return output
+        for kind in data:
+            if kind.startswith("text/"):
+                data[kind] = self.text("".join(data[kind]))
+            elif kind.endswith("json"):
+                data[kind] = map_texts(self.text, data[kind])
+            if kind in ("text/html", "text/markdown"):  # where a mark such as <path> would be taken for a tag
+                data[kind] = re.sub("<(path|secret)>", r"&lt;\1&gt;", data[kind])
+        return output
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:

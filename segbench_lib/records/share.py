@@ -29,8 +29,6 @@ from segbench_lib.records.schema import Result
 from segbench_lib.records.store import Contents
 
 BUNDLE_FORMAT = 1
-# The type of the notebook output in which a part of the report hands its files to the pipeline.
-PARTS_TYPE = "application/vnd.segbench.parts+json"
 MAX_BYTES = 512 * 2**20  # of a report, and of its evidence unpacked
 RULES = ("target_miou", "speed_margin", "quality_margin")
 # These name a person's folders, hosts or secrets, and none of them changes what is measured.

@@ -134,7 +134,7 @@ def test_the_loop_on_torchs_lazy_device_matches_the_cpu_and_stops_compiling(cpu)
         for batch in zip(images, labels, strict=True):
             engine.step(*(part.to(device.torch_device) for part in batch))
             compiles.append(torch._lazy.metrics.counter_value("UncachedCompile"))
-        losses[device.name], confusion = engine.tally.total(engine.team)
+        losses[device.name], confusion = engine.read_metrics()
         assert confusion.sum() == labels.numel()
     assert losses["lazy"] == pytest.approx(losses["cpu"], rel=1e-4)
     assert compiles[-1] == compiles[-3] > 0
@@ -151,10 +151,10 @@ def test_the_cpu_peak_leaves_out_what_an_earlier_phase_freed(cpu):
 def test_the_cpu_peak_leaves_out_mapped_frames_and_what_others_hold(cpu, tmp_path):
     def peak_mib(work=lambda: None, between_steps=lambda: None):
         monitor = Monitor(cpu)
-        with monitor.working():
+        with monitor.included():
             monitor.start_afresh()
         held = [between_steps()]
-        with monitor.working(), monitor.memory("train"):
+        with monitor.included(), monitor.memory("train"):
             held.append(work())
         return monitor.phases()["train"].peak_allocated_bytes / 2**20
 

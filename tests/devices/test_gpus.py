@@ -48,7 +48,7 @@ def test_every_uncompiled_recipe_keeps_to_the_card_and_never_waits_inside_an_epo
         assert (found["parity"], found["notes"], found["evaluations"], found["point"]) == (True, [], 2, "ok")
         assert found["loss"] == pytest.approx(seen["recipes"]["reference, tf32"]["loss"], rel=0.05)
         assert found["peak_bytes"] > 0
-    assert seen["epochs"] == [["_local_scalar_dense", "copy"]] * 21  # the tally, once, at the end
+    assert seen["epochs"] == [["_local_scalar_dense", "copy"]] * 21  # the metrics, once, at the end
 
 
 def test_the_simulated_card_catches_planted_faults(seen):
@@ -202,7 +202,7 @@ def test_a_sweep_spares_older_torch_a_layer_past_32_bits(card, cpu, monkeypatch,
     monkeypatch.setattr(cpu, "largest_tensor", card().largest_tensor)
     sizes = {"crop_height": 512, "crop_width": 1024, "sweep.batch_sizes": [128, 256, 512]}  # 20 logits a pixel
     sweep = training.Sweep(cpu, params.load("smoke", sizes | {"sweep.parts": "batch"}, tmp_path))
-    monkeypatch.setattr(sweep, "_time", lambda _: None)
+    monkeypatch.setattr(sweep._timer, "time", lambda _: None)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     points = [point for point in sweep.measure("batch").points if point.status == "skipped"]
     assert [point.batch_size for point in points] == skipped and all(point.recipe.channels_last for point in points)
@@ -313,7 +313,7 @@ def host(tmp_path, monkeypatch):
 def test_a_card_that_torch_cannot_use_stops_the_command(host, monkeypatch, tool, output, remedy):
     host.tool(tool, output)
     kinds = {"cuda": Cuda, "rocm": Rocm, "xpu": Xpu, "hpu-lazy": Gaudi}
-    monkeypatch.setattr(discovery, "look_for", lambda *_: {name: vars(kind.find(name)) for name, kind in kinds.items()})
+    monkeypatch.setattr(discovery, "look_for", lambda *_: {name: kind.find(name) for name, kind in kinds.items()})
     with pytest.raises(InputError, match=remedy):
         discovery.choose(params.load("smoke"))
 
@@ -322,7 +322,7 @@ def test_a_card_without_a_driver_is_named_but_built_in_graphics_are_not(host, mo
     host.bus("0000:00:02.0", "0x8086")
     host.bus("0000:c5:00.0", "0x1002")
     host.tool("rocm-smi", "==== ROCm System Management Interface ====")
-    found = {name: vars(registry.find(name)) for name in ("cuda", "rocm", "xpu", "cpu")}
+    found = {name: registry.find(name) for name in ("cuda", "rocm", "xpu", "cpu")}
     monkeypatch.setattr(discovery, "look_for", lambda *_: found)
     assert list(discovery.choose(params.load("smoke"))) == ["cpu"]
     [notice] = capsys.readouterr().err.splitlines()

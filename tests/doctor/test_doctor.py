@@ -11,6 +11,7 @@ from segbench_lib import params
 from segbench_lib.cli import main
 from segbench_lib.devices import find
 from segbench_lib.doctor import checks, command, worker
+from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.training.engine import Engine
 
 
@@ -20,8 +21,8 @@ def test_the_short_doctor_says_what_was_found_and_why_not(cpu, tmp_path, monkeyp
             worker.run_checks(cpu, tmp_path, scope, "off", [])
         return map(json.loads, filter(None, told.getvalue().splitlines()))
 
-    monkeypatch.setattr(command, "look_for", lambda _, names: {name: vars(find(name)) for name in names})
-    monkeypatch.setattr(command._Examination, "_events", events)
+    monkeypatch.setattr(command, "look_for", lambda _, names: {name: FoundDevice(**vars(find(name))) for name in names})
+    monkeypatch.setattr(command.Examination, "_events", events)
     assert main(["doctor", "--devices", "cpu,cuda:9", "--workdir", str(tmp_path)]) == 1
     lines = capsys.readouterr().out
     assert lines.count("passed") == 3 and "cuda:9: not available" in lines and not (tmp_path / "report").exists()
@@ -58,10 +59,10 @@ def test_the_check_of_graphs_fails_on_stale_crops_and_where_torch_recorded_none(
 
 
 def test_beside_a_card_the_cpu_is_examined_briefly_and_an_unusable_one_is_named_last(tmp_path, monkeypatch, capsys):
-    found, scopes = {"problem": None, "hardware": "Card", "torch": "2", "cards": 1}, []
-    unusable = found | {"problem": "no driver", "card_is_idle": False, "is_present": True}
+    found, scopes = FoundDevice(hardware="Card", torch="2", cards=1), []
+    unusable = FoundDevice(problem="no driver", is_present=True)
     monkeypatch.setattr(command, "look_for", lambda *_: {"cuda": found, "rocm": unusable, "cpu": found})
-    monkeypatch.setattr(command._Examination, "_run_scope", lambda _, scope, __: scopes.append(scope))
+    monkeypatch.setattr(command.Examination, "_run_scope", lambda _, scope, __: scopes.append(scope))
     command.doctor(params.load("smoke", {}, tmp_path), full=True)
     assert scopes == ["full", "short"] and "not examined: rocm" in capsys.readouterr().out
 
@@ -69,7 +70,7 @@ def test_beside_a_card_the_cpu_is_examined_briefly_and_an_unusable_one_is_named_
 @pytest.fixture
 def examine(monkeypatch, tmp_path, capsys):
     def run(*arguments):
-        found = {"problem": None, "hardware": "Card", "torch": "2", "cards": 1}
+        found = FoundDevice(hardware="Card", torch="2", cards=1)
         monkeypatch.setattr(command, "look_for", lambda *_: {"cuda": found})
         monkeypatch.setattr(command, "python_command", lambda *_: [sys.executable, *arguments])
         assert command.doctor(params.load("smoke", {}, tmp_path), full=True, as_json=True) == 1

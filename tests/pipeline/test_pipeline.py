@@ -141,7 +141,7 @@ def test_study_and_full_leave_the_cpu_out_unless_it_is_named(monkeypatch):
     from segbench_lib import InputError
     from segbench_lib.pipeline import discovery
 
-    found = {"problem": None, "card_is_idle": False, "cards": None}
+    found = discovery.FoundDevice()
     here = {"cuda": found, "cpu": found}
     monkeypatch.setattr(discovery, "look_for", lambda _, names: {name: here[name] for name in names or here})
     assert [

@@ -10,7 +10,8 @@ from test_keys import NET, cell, released, save, write
 from segbench_lib import InputError
 from segbench_lib.files import digest, write_json
 from segbench_lib.params import Params
-from segbench_lib.pipeline import changes, plan, reruns, retime, tasks
+from segbench_lib.pipeline import changes, launch, plan, reruns, retime
+from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.records import store
 from segbench_lib.records.cache import code_digest, run_key, sweep_key, tuning_key
 from segbench_lib.records.schema import DataInfo, Environment
@@ -35,8 +36,8 @@ class Bench:
 
     def devices(self, on_cluster=False):
         if on_cluster:
-            return {"cpu": {"torch": self.environment["versions"]["torch"], "is_elsewhere": True}}
-        return {"cpu": {"facts": changes.facts_of(Environment(**self.environment))}}
+            return {"cpu": FoundDevice(torch=self.environment["versions"]["torch"], is_elsewhere=True)}
+        return {"cpu": FoundDevice(facts=changes.facts_of(Environment(**self.environment)))}
 
     def settle(self, redo=False, on_cluster=False):
         reruns.invalidate_runs(self.params, self.dataset, self.devices(on_cluster), redo)
@@ -88,7 +89,7 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(changes, "watch_models", lambda *_: None)
+    monkeypatch.setattr(reruns, "watch_models", lambda *_: None)
     return Bench(tmp_path / "a [b]", capsys)
 
 
@@ -186,7 +187,9 @@ def test_a_changed_machine_does_not_finish_what_the_old_one_began(bench):
     for name in begun:
         write(bench.folder / name, "")
     shutil.copy(FORMATS / "sweep_cpu.json", draft := bench.folder / f"checkpoints/sweep_cpu-{ending}.json")
-    reruns.invalidate_sweep(bench.params, "cpu", {"facts": changes.facts_of(Environment(**read(draft)["environment"]))})
+    reruns.invalidate_sweep(
+        bench.params, "cpu", FoundDevice(facts=changes.facts_of(Environment(**read(draft)["environment"])))
+    )
     assert draft.exists()
     bench.environment["host_cores"] = 999
     bench.settle()
@@ -255,7 +258,7 @@ def test_the_first_releases_run_of_a_users_model_is_kept_aside_whole_and_done_ag
 def test_sweeps_and_tuning_follow_the_same_rules(bench, capsys):
     def command(redo=False):
         if redo:
-            reruns.redo_tuning(bench.params)
+            reruns.redo_tuning(bench.folder)
         reruns.invalidate_sweep(bench.params, "cpu", bench.devices()["cpu"], redo)
         reruns.invalidate_tuning(bench.params, bench.dataset)
         made = {
@@ -295,7 +298,7 @@ def test_damaged_records_of_every_kind_are_set_aside(bench, content):
     for name in (*names, "keys.json"):
         write(bench.folder / name, content)
     bench.settle()
-    reruns.invalidate_sweep(bench.params, "cpu", {})
+    reruns.invalidate_sweep(bench.params, "cpu", FoundDevice())
     reruns.invalidate_tuning(bench.params, bench.dataset)
     assert not store.record_files(bench.folder)
     assert {path.name for path in bench.folder.glob("superseded/*/*")} == names
@@ -313,22 +316,24 @@ def test_a_record_of_a_later_release_is_refused_and_left(bench):
 )
 def test_a_disturbed_run_is_timed_again_until_quiet_or_out_of_tries(bench, monkeypatch, disturbed, launches):
     signs = iter(["steal time"] * found for found in disturbed)
-    monkeypatch.setattr(tasks, "retime", lambda *given: bench.retimed(given[-1], next(signs)) or True)
+    monkeypatch.setattr(retime, "_time_again", lambda *given: bench.retimed(given[-1], next(signs)) or True)
     monkeypatch.setattr(retime, "interference_now", lambda *_: ["never quiet"])
-    save([cell("budget_s = None", "parameters"), *released()])
     bench.set(quiet_wait_s=0.01)
     bench.train(signs=next(signs))
     before = read(bench.folder / RECORD)
     for _ in range(2):  # the bound holds across commands
-        retime.retime(bench.params, plan.plan(bench.params, bench.devices()), bench.dataset)
+        retime.retime(bench.params, plan.plan(bench.params, bench.devices()))
     assert len(bench.reported()) == 1 + launches and read(bench.folder / RECORD) == before
 
 
-def test_a_released_notebook_is_not_asked_to_retime(bench, capsys):
-    save([cell("seed = 1", "parameters"), cell("train()", "step")])
+def test_the_last_releases_notebook_is_not_asked_to_time_a_run_again(bench, capsys, monkeypatch):
+    """It would train, and replace the run's record."""
+    monkeypatch.setattr(launch, "prepared_data", lambda _: SimpleNamespace(folder="data"))
+    save(released())
+    bench.set(quiet_wait_s=0)
     bench.train(signs=["steal time"])
-    retime.retime(bench.params, plan.plan(bench.params, bench.devices()), bench.dataset)
-    assert "has no `budget_s` parameter" in capsys.readouterr().out and len(bench.reported()) == 1
+    retime.retime(bench.params, plan.plan(bench.params, bench.devices()))
+    assert "has no parameter budget_s" in capsys.readouterr().err and len(bench.reported()) == 1
 
 
 def test_undoing_a_change_also_brings_back_runs_that_the_command_does_not_list(bench):

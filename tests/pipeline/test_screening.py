@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,15 +17,16 @@ from segbench_lib import InputError, RunError, analysis, params
 from segbench_lib.analysis.advice import is_final
 from segbench_lib.analysis.stats import difference
 from segbench_lib.cli import main
+from segbench_lib.errors import OutOfMemory, OutOfTime
 from segbench_lib.files import write_json
 from segbench_lib.pipeline import commands, discovery, screen
+from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.pipeline.forecast import Forecast
-from segbench_lib.pipeline.kernel import OutOfTime, execute
 from segbench_lib.records.cache import screen_key
 
 H100 = "NVIDIA H100 80GB HBM3"
-FOUND = {"problem": None, "card_is_idle": False, "cards": None, "torch": "2.13.0"}
-HERE = {"cuda": FOUND | {"hardware": H100}}
+FOUND = FoundDevice(torch="2.13.0")
+HERE = {"cuda": replace(FOUND, hardware=H100)}
 
 
 def launches(*cards, seed=0):
@@ -43,13 +43,13 @@ def save(workdir, records, name="full"):
 def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(tmp_path, monkeypatch, capsys):
     from segbench_lib.devices.cpu import processor_name
 
-    monkeypatch.setattr(discovery, "look_for", lambda *_: {"cpu": FOUND | {"hardware": processor_name()}})
+    monkeypatch.setattr(discovery, "look_for", lambda *_: {"cpu": replace(FOUND, hardware=processor_name())})
     settings = sets(model="own_models:greedy", batch_size=8, recipes="tuned", workers=0, **{"cameras.size": "50x70"})
     where = ["--profile", "smoke", "--devices", "cpu", "--workdir", str(tmp_path), *settings]
     # One short launch, however slow the machine is.
     monkeypatch.setattr(screen, "LEAST_ROUNDS", 1)
-    monkeypatch.setattr(screen, "_MEASURING_S", (0.5, 0.5))
-    monkeypatch.setattr("segbench_lib.analysis.evidence.is_settled", lambda *_: True)
+    monkeypatch.setattr(screen, "_MOST_MEASURING_S", 0.5)
+    monkeypatch.setattr(screen, "is_settled", lambda *_: True)
     monkeypatch.setattr("segbench_lib.report.publish.to_pdf", lambda _: (b"", []))  # the report's tests set the PDF
     assert main(["screen", *where]) == 0 and "--set accumulate=2" in capsys.readouterr().out
     record = read(tmp_path / "executed" / "smoke" / "screen_cpu_tuned_1.json")
@@ -81,15 +81,6 @@ def test_a_run_is_not_timed_again_with_other_code(cpu, generated, tmp_path):
         training.Run(cpu, generated, settings, "tuned", 1, training.Budget(seconds=1))
 
 
-def test_a_kernel_that_overruns_is_ended(tmp_path):
-    cell = {"cell_type": "code", "id": "a", "metadata": {"tags": ["step"]}, "outputs": [], "execution_count": None}
-    cells = [cell | {"source": "import time; time.sleep(400)"}]
-    notebook = {"cells": cells, "metadata": {"language_info": {"name": "python"}}, "nbformat": 4, "nbformat_minor": 5}
-    (tmp_path / "slow.ipynb").write_text(json.dumps(notebook))
-    with pytest.raises(OutOfTime):
-        execute(str(tmp_path / "slow.ipynb"), tmp_path / "out.ipynb", {}, [sys.executable], most_s=2)
-
-
 @pytest.fixture
 def paper(monkeypatch, tmp_path):
     """The loop with made-up launches, each of which takes `took_s(parameters)` of a made-up clock."""
@@ -112,12 +103,13 @@ def paper(monkeypatch, tmp_path):
     def run(took_s, is_settled=lambda *_: False, devices=HERE, redo=False, minutes=10):
         settings = params.load("full", {"screen.minutes": minutes}, tmp_path)
         world.took_s, world.folder = took_s, settings.results_folder
-        return commands.screen(settings, devices, is_settled, world.at_s, "", redo)
+        monkeypatch.setattr(screen, "is_settled", is_settled)
+        return commands.screen(commands.Request(settings, ["screen"], redo), devices, world.at_s)
 
     monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=lambda: world.at_s))
     monkeypatch.setattr(screen, "execute", launch)
     monkeypatch.setattr(screen, "render", render)
-    monkeypatch.setattr(commands._retime, "warn_if_busy", lambda: None)
+    monkeypatch.setattr(commands, "warn_if_busy", lambda: None)
     world.run = run
     return world
 
@@ -173,7 +165,7 @@ def test_the_batch_is_cut_until_it_fits_and_the_cpu_goes_last(paper, capsys):
         if (given["device"], given["recipe"]) == ("cuda", "reference"):
             tried.append(given["fit_with"])
             if (given["fit_with"] or 1) < 4:
-                raise RunError("cuda ran out of memory at batch size 32.")
+                raise OutOfMemory("in words of its own")
         return 20
 
     assert paper.run(took_s, lambda *_: True, {"cpu": FOUND} | HERE) == 0
@@ -181,10 +173,21 @@ def test_the_batch_is_cut_until_it_fits_and_the_cpu_goes_last(paper, capsys):
     assert paper.launched[:3] == ["cuda_reference", "cuda_tuned", "cpu_reference"]
 
 
+def test_another_failure_that_speaks_of_memory_does_not_cut_the_batch(paper):
+    tried = []
+
+    def took_s(given):
+        tried.append(given["fit_with"])
+        raise RunError("ValueError: my cache is out of memory")
+
+    assert paper.run(took_s) == 1 and tried == [None, None]
+    assert read(paper.folder / "failed_screen_cuda_tuned.json")["kind"] == "RunError"
+
+
 def test_a_batch_that_never_fits_fails_alone(paper):
     def took_s(given):
         if given["recipe"] == "reference":
-            raise RunError("cuda ran out of memory at batch size 32.")
+            raise OutOfMemory("in words of its own")
         return 20
 
     assert paper.run(took_s, lambda *_: True) == 1 and paper.launched == ["cuda_tuned"] * 3
@@ -193,7 +196,9 @@ def test_a_batch_that_never_fits_fails_alone(paper):
 @pytest.mark.parametrize(("cards", "profile", "devices"), [(HERE, "full", ["cuda"]), ({}, "quick", ["cpu"])])
 def test_the_default_size_follows_the_hardware(monkeypatch, tmp_path, cards, profile, devices):
     monkeypatch.setattr(discovery, "look_for", lambda *_: cards | {"cpu": FOUND})
-    monkeypatch.setattr(commands, "screen", lambda given, found, *_: (given.name, list(found), given.screen.minutes))
+    monkeypatch.setattr(
+        commands, "screen", lambda asked, found, _: (asked.params.name, list(found), asked.params.screen.minutes)
+    )
     assert main(["screen", "--minutes", "2.5", "--workdir", str(tmp_path)]) == (profile, devices, 2.5)
 
 

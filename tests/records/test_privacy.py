@@ -15,7 +15,9 @@ import pytest
 from helpers import FORMATS, ROOT, read, segbench, write_pairs
 
 from segbench_lib import InputError, params
+from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.tasks import list_tasks
 from segbench_lib.records import Failure, Scrubber, read_folder
 from segbench_lib.remote import slurm
 
@@ -113,7 +115,7 @@ def test_a_jobs_files_hold_no_token_and_a_requeued_job_still_has_them(saved, tmp
         (tmp_path / name).write_text("#!/bin/sh\necho job $$\n")
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    slurm.submit(saved, ["report"], {"cpu": {"torch": "2", "is_elsewhere": True}}, False)
+    slurm.submit(saved, list_tasks(saved, ["report"], {"cpu": FoundDevice(torch="2", is_elsewhere=True)}, False))
     assert not holders(tmp_path, TOKENS)
     task = pickle.loads(next(saved.results_folder.glob("slurm/*_submitted.pkl")).read_bytes()).function
     requeued = pickle.dumps(task.checkpoint())

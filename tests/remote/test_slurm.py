@@ -11,9 +11,11 @@ from helpers import read
 
 from segbench_lib import InputError, RunError, params
 from segbench_lib.files import locked
+from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.tasks import list_tasks
 from segbench_lib.remote import slurm
-from segbench_lib.remote.slurm import _resources
+from segbench_lib.remote.sbatch import job_resources
 
 needs_slurm = pytest.mark.skipif(not os.environ.get("SEGBENCH_TEST_SLURM"), reason="SEGBENCH_TEST_SLURM is not set")
 
@@ -42,15 +44,15 @@ def queued(jobs):
 def test_each_device_asks_for_its_own_resources():
     settings = params.load("cluster-example")
     gaudi, cuda, host = (
-        _resources(settings, "hpu-lazy", 1),
-        _resources(settings, "cuda", 8),
-        _resources(settings, None, 1),
+        job_resources(settings.cluster, "hpu-lazy", 1),
+        job_resources(settings.cluster, "cuda", 8),
+        job_resources(settings.cluster, None, 1),
     )
     assert (gaudi["partition"], gaudi["gres"], gaudi["nodes"]) == ("gaudi", "gpu:hl225:1", 1)
     assert (cuda["gres"], cuda["nodes"], cuda["account"]) == ("gpu:a100:4", 2, host["account"]) and "gres" not in host
     assert cuda["additional_parameters"]["exclusive"] is True and "exclusive" not in host["additional_parameters"]
     with pytest.raises(InputError, match="evenly"):
-        _resources(settings, "cuda", 7)
+        job_resources(settings.cluster, "cuda", 7)
 
 
 @pytest.fixture
@@ -70,7 +72,8 @@ def submit(tmp_path, monkeypatch):
 
     def submitted(cluster, workdir=tmp_path):
         submitted.settings = params.load("smoke", {"cluster": cluster, "seeds": "1,2", "devices": "cuda"}, workdir)
-        slurm.submit(submitted.settings, ["report"], {"cuda": {"torch": "2", "is_elsewhere": True}}, False)
+        devices = {"cuda": FoundDevice(torch="2", is_elsewhere=True)}
+        slurm.submit(submitted.settings, list_tasks(submitted.settings, ["report"], devices, False))
         return [(path.read_text(), path.with_suffix(".env").read_text()) for path in sorted(kept.glob("*.sh"))]
 
     return submitted
@@ -120,11 +123,11 @@ def test_a_workdir_that_slurm_would_rewrite_is_refused(submit, tmp_path, name):
 def test_waiting_sees_hidden_partitions_and_spares_the_controller(submit, monkeypatch):
     submit({})
     monkeypatch.setenv("SQUEUE_PARTITION", "another")
-    assert slurm.active_jobs(submit.settings) == {"1": "running"}
+    assert slurm.active_jobs(submit.settings.results_folder) == {"1": "running"}
     pauses = []
     monkeypatch.setattr(slurm, "active_jobs", lambda _: {"1": "running"} if sum(pauses) < 3600 else {})
     monkeypatch.setattr("time.sleep", pauses.append)
-    slurm._wait(submit.settings)
+    slurm._wait(submit.settings.results_folder)
     assert len(pauses) < 100 and max(pauses) == 60
 
 

@@ -17,7 +17,7 @@ from segbench_lib import data, params, training  # noqa: E402
 from segbench_lib.models import unet  # noqa: E402
 
 unet.LEVELS = 2
-training._probes._FIRST_SIDE = training._probes._LARGEST_SIDE = 8  # many processors emulate bf16, at a crawl
+training.probes._FIRST_SIDE = training.probes._LARGEST_SIDE = 8  # many processors emulate bf16, at a crawl
 
 
 def batch_sizes(workdir, recipe):

@@ -6,7 +6,7 @@ from helpers import FORMATS, sets
 from segbench_lib import InputError, analysis, params, training
 from segbench_lib.cli import main
 from segbench_lib.data.png_crops import PngCrops
-from segbench_lib.pipeline import commands, discovery
+from segbench_lib.pipeline import discovery, tasks
 from segbench_lib.records import Load
 from segbench_lib.records.store import read_record
 from segbench_lib.records.sweep import SweepRecord
@@ -82,9 +82,9 @@ def test_a_point_that_kills_the_process_twice_is_passed_over(cpu, tmp_path, monk
 
 
 def test_the_pipeline_goes_on_in_a_new_kernel_after_a_crashed_device(cpu, tmp_path, monkeypatch):
-    found = {"problem": None, "card_is_idle": False, "cards": None, "torch": "2", "hardware": cpu.hardware}
+    found = discovery.FoundDevice(torch="2", hardware=cpu.hardware)
     monkeypatch.setattr(discovery, "look_for", lambda *_: {"cpu": found})
-    monkeypatch.setattr(commands, "render", lambda *_: None)
+    monkeypatch.setattr(tasks, "render", lambda *_: None)
     given = sets(model="own_models:crashing", **{"sweep.parts": "batch", "sweep.batch_sizes": "1,3,4"})
     assert main(["sweep", "--profile=smoke", f"--workdir={tmp_path}", *given]) == 0
     points = read_record(tmp_path / "executed" / "smoke" / "sweep_cpu.json", SweepRecord).points

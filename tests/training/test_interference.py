@@ -81,10 +81,10 @@ def test_the_warning_before_a_start_is_for_a_busy_host_alone(host):
     assert interference.interference_now() == []
 
 
-def test_a_worker_that_starts_during_the_stretch_is_no_stranger(host, monkeypatch):
+def test_a_worker_that_starts_meanwhile_is_no_interference(host, monkeypatch):
     host(ours=10, sibling=10, waited=4)
     watch = interference.InterferenceWatch()
-    monkeypatch.setattr(interference, "_working_processes", lambda: {os.getpid(), SIBLING})
+    monkeypatch.setattr(interference, "_working_pids", lambda: {os.getpid(), SIBLING})
     time.sleep(10)
     assert watch.stop().signs == []
 

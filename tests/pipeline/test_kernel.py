@@ -1,0 +1,37 @@
+"""One notebook in a real kernel, and how its errors come back."""
+
+import json
+import sys
+
+import pytest
+
+from segbench_lib import errors
+from segbench_lib.pipeline.kernel import execute
+
+
+def run(folder, source, **options):
+    cell = {"cell_type": "code", "id": "a", "metadata": {"tags": ["step"]}, "outputs": [], "execution_count": None}
+    cells = [cell | {"source": source}]
+    notebook = {"cells": cells, "metadata": {"language_info": {"name": "python"}}, "nbformat": 4, "nbformat_minor": 5}
+    (folder / "one.ipynb").write_text(json.dumps(notebook))
+    execute(str(folder / "one.ipynb"), folder / "out.ipynb", {}, [sys.executable], **options)
+
+
+def test_a_kernel_that_overruns_is_ended(tmp_path):
+    with pytest.raises(errors.OutOfTime):
+        run(tmp_path, "import time; time.sleep(400)", most_s=2)
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "message"),
+    [
+        ("raise errors.Diverged('out of memory')", errors.Diverged, "out of memory"),
+        ("raise errors.NewerFormat('upgrade')", errors.NewerFormat, "upgrade"),
+        ("raise ValueError('mine')", errors.RunError, "ValueError: mine"),
+        ("import os; os.kill(os.getpid(), 9)", errors.KernelDied, "Its kernel was killed"),
+    ],
+)
+def test_an_error_crosses_from_the_kernel_by_its_type(tmp_path, source, kind, message):
+    with pytest.raises(errors.SegbenchError) as raised:
+        run(tmp_path, f"from segbench_lib import errors\n{source}")
+    assert raised.type is kind and str(raised.value).startswith(message)
