@@ -97,7 +97,8 @@ def _describe_part(name: str, before: dict[str, Any], now: dict[str, Any]) -> st
         return f"segbench's method of measuring changed from {before[name]} to {now[name]} (see docs/reruns.md)"
     if name == "fingerprint":
         settings = sorted(other for other in _DATA_SETTINGS & before.keys() if before[other] != now.get(other))
-        return f"the data changed ({some(_describe_part(other, before, now) for other in settings) or 'its frames or crops'})"
+        causes = some(_describe_part(other, before, now) for other in settings)
+        return f"the data changed ({causes or 'its frames or crops'})"
     old = before.get(name, "its default")
     new = now.get(name, "its default")
     return f"{name} changed from {old} to {new}"

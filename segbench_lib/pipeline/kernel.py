@@ -76,7 +76,7 @@ def _check_parameters(notebook: Notebook, parameters: dict[str, Any]) -> None:
     missing = [name for name, value in parameters.items() if value is not None and name not in notebook.parameters]
     if missing:
         raise InputError(
-            f"{notebook.path} has no parameter {some(missing)}. Move it away, and `segbench init .` copies one that has."
+            f"{notebook.path} has no parameter {some(missing)}. Move it away, and `segbench init .` copies today's."
         )
 
 

@@ -136,7 +136,7 @@ class ResultCache:
         self._moves[f"to baseline/{target.name}/, which the report still shows", some(changes)].append(item.name)
 
     def _set_aside_unfinished(self, item: CachedResult, facts: Facts) -> None:
-        """Set aside what the old machine began. It is named by card and torch alone, so a new driver would inherit it."""
+        """Set aside what the old machine began. It is named by card and torch alone, so a new driver would take it."""
         if isinstance(item.record, Result) and all(facts.get(name) == item.facts.get(name) for name in _NAMING_FACTS):
             device = device_slug(item.device)
             ending = checkpoints_id_of(item.record)
