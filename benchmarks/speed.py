@@ -15,7 +15,7 @@ from typing import Any
 
 from segbench_lib import InputError, RunError, params
 from segbench_lib.devices import open_device
-from segbench_lib.params.profiles import parse_pairs
+from segbench_lib.params.yaml_text import parse_pairs
 from segbench_lib.pipeline.discovery import choose
 
 ENDS_S = 20  # of the limit, for starting Python and for clearing up

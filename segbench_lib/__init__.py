@@ -1,8 +1,7 @@
 """segbench: compare accelerators on semantic segmentation.
 
-The public surface is each package's `__all__`, listed in docs/architecture.md. Whatever else a package exports is for
-its neighbours, and private. Nothing heavy is imported here, so that the command line starts at once and a Gaudi's mode
-can be set before torch loads.
+docs/architecture.md has a map of the packages, and lists the public names, which are each package's `__all__`.
+Nothing heavy is imported here, so that the command line starts at once and a Gaudi's mode is set before torch loads.
 """
 
 from segbench_lib.errors import InputError, RunError

@@ -213,7 +213,7 @@ def _saved_settings(arguments: argparse.Namespace) -> "Params":
 
 def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     """Collect the settings that the options change."""
-    from segbench_lib.params.profiles import parse_pairs
+    from segbench_lib.params.yaml_text import parse_pairs
 
     overrides = parse_pairs(arguments.set)
     if arguments.data:

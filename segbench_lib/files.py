@@ -1,4 +1,4 @@
-"""Files that survive a crash, a second process, and a trip through Windows or a spreadsheet."""
+"""Files that survive a crash and a second process, and where the project's own files lie."""
 
 import errno
 import fcntl
@@ -19,7 +19,7 @@ PACKAGE = Path(__file__).resolve().parent
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on disk, and never before."""
+    """Open a file that takes the place of `path` once it is whole and on disk, and never before."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -43,6 +43,7 @@ def write_json(path: Path, content: Any, mode: int = 0o666) -> None:
 
 
 def read_bytes(path: Path, limit_bytes: int = MAX_TEXT_BYTES) -> bytes:
+    """Read a file. One that is missing or past the limit is refused by name."""
     try:
         if path.stat().st_size > limit_bytes:
             raise InputError(f"{path} is larger than the limit of {limit_bytes // 2**20} MiB for such a file.")
@@ -56,6 +57,7 @@ def read_json(path: Path, limit_bytes: int = MAX_TEXT_BYTES, **options: Any) -> 
 
 
 def parse_json(path: Path, raw: bytes, **options: Any) -> Any:
+    """Parse JSON. `path` names it in a refusal."""
     try:
         return json.loads(raw, **options)
     except UnicodeDecodeError:
@@ -75,13 +77,13 @@ def check_format(path: Path, content: Any, newest: int) -> None:
 
 @contextmanager
 def locked(path: Path, wait_s: float, busy: str) -> Iterator[None]:
-    """Hold `path` against other processes. The system frees it when the holder dies, however it dies."""
+    """Hold `path` against other processes, or refuse with `busy`. The system frees it however the holder dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + wait_s
     with path.open("a") as file:
         while True:
             try:
-                # lockf, not flock: forked loader workers do not inherit it, and it works over NFS.
+                # Not the filelock library: forked loader workers would inherit its flock. lockf also works over NFS.
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except (BlockingIOError, PermissionError):
@@ -99,23 +101,23 @@ def locked(path: Path, wait_s: float, busy: str) -> Iterator[None]:
 
 
 def digest(*parts: Any) -> str:
-    """A short, stable name for JSON-like content."""
+    """Return a short, stable name for JSON-like content."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def project_folder() -> Path:
-    """The current folder. JupyterLab starts kernels in notebooks/, whose parent is then meant."""
+    """Return the current folder. JupyterLab starts kernels in notebooks/, whose parent is then meant."""
     here = Path.cwd()
     return here.parent if here.name == "notebooks" else here
 
 
 def from_project(path: Path) -> str:
-    """Relative where it lies inside the project, so that the project can be moved."""
+    """Give a path as relative where it lies inside the project, so that the project can be moved."""
     return str(path.relative_to(project_folder()) if path.is_relative_to(project_folder()) else path)
 
 
 def users_path(path: str | Path) -> Path:
-    """A path as a person gave it, made absolute."""
+    """Make a path absolute, as a person gave it."""
     try:
         found = (project_folder() / Path(path).expanduser()).resolve()
         found.exists()  # a name that is too long fails only when it is looked up
@@ -126,11 +128,12 @@ def users_path(path: str | Path) -> Path:
 
 
 def shipped(kind: str, name: str) -> Path:
-    """A notebook or parameter file: the user's copy from `segbench init` where there is one."""
+    """Find a notebook or parameter file: the user's copy from `segbench init`, or else segbench's own."""
     own = project_folder() / kind / name
     return own if own.exists() else shipped_folder(kind) / name
 
 
 def shipped_folder(kind: str) -> Path:
+    """Return segbench's own `notebooks` or `params`, in a wheel or in a checkout."""
     in_wheel = PACKAGE / "_shipped" / kind
     return in_wheel if in_wheel.is_dir() else PACKAGE.parent / kind

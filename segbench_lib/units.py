@@ -4,14 +4,16 @@ import math
 
 
 def number(value: float, digits: int = 3) -> str:
-    """`digits` significant figures, and never fewer than the whole part has: 0.0123, 12.3, 1,234."""
+    """Format with `digits` significant figures, and never fewer than the whole part has: 0.0123, 12.3, 1,234."""
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
     rounded = float(f"{value:.{digits}g}")
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(rounded))))}f}"
+    decimals = max(0, digits - 1 - math.floor(math.log10(abs(rounded))))
+    return f"{value:,.{decimals}f}"
 
 
 def duration(seconds: float) -> str:
+    """Format seconds in the unit that suits them."""
     for unit, size, limit in (("s", 1, 120), ("min", 60, 120), ("h", 3600, 48)):
         if seconds < limit * size:
             return f"{number(seconds / size, 2)} {unit}"
@@ -19,4 +21,6 @@ def duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+    """Format a count with its noun: 1 run, 2 runs, 2 classes."""
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"

@@ -10,8 +10,9 @@ from typing_extensions import Self
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import project_folder, shipped, shipped_folder
-from segbench_lib.params.profiles import IMPORTED_TABLE, explain, read_yaml
+from segbench_lib.params.profiles import IMPORTED_TABLE, explain
 from segbench_lib.params.types import Count, Settings, as_list
+from segbench_lib.params.yaml_text import read_yaml
 
 HARDWARE_FORMAT = 2
 HOURS_A_YEAR = 8766
@@ -29,6 +30,8 @@ class _Priced(Settings):
 
 
 class Card(_Priced):
+    """A model of card: how to recognise it, its published peaks and its list price."""
+
     name: str
     match: Annotated[list[Annotated[str, Field(pattern=r"[^\W_]")]], BeforeValidator(as_list), Field(min_length=1)]
     peak_tflops: dict[Literal["fp32", "tf32", "bf16", "fp16"], Positive] = {}
@@ -40,14 +43,14 @@ class Card(_Priced):
         return self
 
     def peak(self, precision: str) -> tuple[float, str] | None:
-        """The peak for a precision. With none published, the card's highest still bounds it."""
+        """Return a precision's peak, and which precision that is. With none published, the highest bounds it."""
         peaks: dict[str, float] = {str(key): value for key, value in self.peak_tflops.items()}
         used = precision if precision in peaks else max(peaks, key=peaks.__getitem__, default=None)
         return (peaks[used], used) if used else None
 
 
 class Machine(_Priced):
-    """Rented by the card or by the node, or owned."""
+    """What one of the user's machines costs: rented by the card or by the node, or owned."""
 
     node_usd_per_hour: Positive | None = None
     purchase_usd: Amount | None = None
@@ -69,7 +72,7 @@ class Machine(_Priced):
         return self
 
     def hourly_usd(self, cards: int, card_watts: float | None) -> float | None:
-        """An hour of work on `cards` cards, each drawing `card_watts`. None where the electricity is unknown."""
+        """Price an hour's work on `cards` cards, each drawing `card_watts`. None where the electricity is unknown."""
         share = cards / self.cards if self.cards else 1
         if self.usd_per_hour:
             return self.usd_per_hour * cards
@@ -95,8 +98,9 @@ class HardwareTable(Settings):
     machines: dict[str, Machine] | None = None
 
     def find(self, hardware: str) -> Card | None:
-        """The first card one of whose `match` texts has all its words in the name that the device reports."""
-        reported, is_slice = set(_words(hardware)), bool(CARD_SLICE.search(hardware))
+        """Find the first card one of whose `match` texts has all its words in the name that the device reports."""
+        reported = set(_words(hardware))
+        is_slice = bool(CARD_SLICE.search(hardware))
 
         def matches(text: str) -> bool:
             return set(_words(text)) <= reported and bool(CARD_SLICE.search(text)) == is_slice
@@ -104,18 +108,21 @@ class HardwareTable(Settings):
         return next((card for card in self.cards if any(map(matches, card.match))), None)
 
     def price(self, machine: str | None, hardware: str, cards: int, card_watts: float | None) -> Price:
-        """What the named machine costs an hour, or else the card's list price."""
-        if own := (self.machines or {}).get(machine or ""):
-            if (usd := own.hourly_usd(cards, card_watts)) is None:
+        """Return what the named machine costs an hour, or else the card's list price."""
+        own = (self.machines or {}).get(machine or "")
+        if own:
+            usd = own.hourly_usd(cards, card_watts)
+            if usd is None:
                 return Price(basis="unmetered")
             return Price(usd, "rented" if own.purchase_usd is None else "owned", _source(own))
-        if (card := self.find(hardware)) and card.usd_per_hour:
+        card = self.find(hardware)
+        if card and card.usd_per_hour:
             return Price(card.usd_per_hour * cards, "list", _source(card))
         return Price()
 
 
 def read_hardware(path: str | Path | None = None) -> HardwareTable:
-    """A table that lists no cards takes the shipped ones, so a file of prices can be short.
+    """Read a hardware table. One that lists no cards takes the shipped ones, so a file of prices can be short.
 
     The user's own prices beat those that came with a report.
     """

@@ -13,7 +13,7 @@ from segbench_lib.interrupts import spare_imports
 from segbench_lib.params.profiles import load, profile_path
 from segbench_lib.params.schema import DataSettings, MeasuringSettings, Params, TrainingSettings
 
-_EVERY_NOTEBOOKS = ("profile", "overrides", "results", "workdir")
+_IN_EVERY_NOTEBOOK = ("profile", "overrides", "results", "workdir")
 _INJECTED = "# Parameters"  # how papermill's cell begins
 _DATA = tuple(DataSettings.model_fields)
 _TRAINING = tuple(TrainingSettings.model_fields)
@@ -21,6 +21,8 @@ _TRAINING = tuple(TrainingSettings.model_fields)
 
 @dataclass(frozen=True)
 class _Reads:
+    """The parameters that a notebook takes."""
+
     own: tuple[str, ...]  # parameters that the notebook's cells use themselves
     settings: tuple[str, ...]
 
@@ -41,7 +43,7 @@ _NOTEBOOKS = {
 
 
 def from_notebook(variables: Mapping[str, Any], notebook: str) -> Params:
-    """The settings of the notebook `prepare`, `train`, `sweep` or `tune`, from its `globals()`. Prints them.
+    """Load and print the settings of the notebook `prepare`, `train`, `sweep` or `tune`, from its `globals()`.
 
     Each of these beats the one before: the profile, the data chosen in 01_prepare_data, `overrides`, and a
     parameter that is named after a setting and is not None.
@@ -49,17 +51,19 @@ def from_notebook(variables: Mapping[str, Any], notebook: str) -> Params:
     spare_imports()
     if notebook not in _NOTEBOOKS:
         raise InputError(f"There is no notebook '{notebook}'. {suggest(notebook, _NOTEBOOKS)}")
-    profile, overrides, results, workdir = (variables[name] for name in _EVERY_NOTEBOOKS)
+    profile, overrides, results, workdir = (variables[name] for name in _IN_EVERY_NOTEBOOK)
     if not isinstance(overrides, Mapping):
         raise InputError('overrides must be a dictionary, as in {"epochs": 2}. Give it to papermill with -y, not -p.')
     reads = _NOTEBOOKS[notebook]
     readable = [key for key in reads.settings if not (variables.get("prepared") and key in _DATA)]
     typed, injected = _parameter_names(variables) or ([key for key in readable if key in variables], [])
-    if by_a_command := _is_saved_by_a_command(profile, results):
+    by_a_command = _is_saved_by_a_command(profile, results)
+    if by_a_command:
         typed = []  # what was left in the cell while exploring must not reach a benchmark
     chosen = dict(overrides)
     for name in dict.fromkeys(typed + injected):
-        if (value := variables.get(name)) is None or name in (*_EVERY_NOTEBOOKS, *reads.own):
+        value = variables.get(name)
+        if value is None or name in (*_IN_EVERY_NOTEBOOK, *reads.own):
             continue
         if name not in readable:
             _warn(f"nothing here reads the parameter '{name}'. {_hint(name, [*readable, *reads.own])}")
@@ -70,9 +74,10 @@ def from_notebook(variables: Mapping[str, Any], notebook: str) -> Params:
 
     settings = load(profile, chosen | {"name": results}, workdir)
     if "prepared" in reads.own and not variables.get("prepared") and "data" not in chosen:
-        handed = _handed_data(settings)
-        if (with_handed := load(profile, handed | chosen | {"name": results}, workdir)) != settings:
-            settings = with_handed
+        registered = _registered_data_settings(settings)
+        with_registered = load(profile, registered | chosen | {"name": results}, workdir)
+        if with_registered != settings:
+            settings = with_registered
             print(f"Using the data that 01_prepare_data chose for '{results}': {settings.data or 'generated scenes'}.")
     if not by_a_command:  # which has printed its plan
         _show(settings, readable, chosen)
@@ -80,7 +85,7 @@ def from_notebook(variables: Mapping[str, Any], notebook: str) -> Params:
 
 
 def _parameter_names(variables: Mapping[str, Any]) -> tuple[list[str], list[str]] | None:
-    """Those of the parameters cell as last run, and of papermill's cell after it. None outside IPython.
+    """Return the names that the parameters cell set, and those that papermill's cell did. None outside IPython.
 
     They come from the cells' text, since any other variable may share a setting's name.
     """
@@ -89,19 +94,19 @@ def _parameter_names(variables: Mapping[str, Any]) -> tuple[list[str], list[str]
         names = _assigned(cell)
         if cell.startswith(_INJECTED) and not injected:
             injected = names
-        elif set(_EVERY_NOTEBOOKS).issubset(names):
+        elif set(_IN_EVERY_NOTEBOOK).issubset(names):
             return names, injected
     return None
 
 
 def _assigned(cell: str) -> list[str]:
-    """The names that a cell sets, less those that only help it to set others."""
+    """Return the names that a cell sets, less those that only help it to set others."""
     try:
         tree = ast.parse(cell)
     except SyntaxError:
         return []
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    helpers = used.difference(Params.model_fields, _EVERY_NOTEBOOKS)
+    helpers = used.difference(Params.model_fields, _IN_EVERY_NOTEBOOK)
     stored = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     return [name for name in stored if name not in helpers]
 
@@ -111,14 +116,15 @@ def _is_saved_by_a_command(profile: str, results: str) -> bool:
     return path.match("executed/*/params_*.yaml") and path.parent.name == results
 
 
-def _handed_data(settings: Params) -> dict[str, Any]:
-    """The data settings that `data.register` noted. Generated scenes never displace a profile's real data."""
+def _registered_data_settings(settings: Params) -> dict[str, Any]:
+    """Return the data settings that `data.register` noted. Generated scenes never displace a profile's real data."""
     pointer = settings.results_folder / "dataset.json"
-    handed = read_json(pointer)["settings"] if pointer.exists() else {}
-    return handed if handed.get("data") or not settings.data else {}
+    registered = read_json(pointer)["settings"] if pointer.exists() else {}
+    return registered if registered.get("data") or not settings.data else {}
 
 
 def _hint(name: str, known: list[str]) -> str:
+    """Say what the user may have meant by a parameter that nothing reads."""
     if name in ("sweep", "tune"):
         return f'Give its keys in overrides, as "{name}.KEY".'
     if name in Params.model_fields:
@@ -128,6 +134,7 @@ def _hint(name: str, known: list[str]) -> str:
 
 
 def _show(settings: Params, keys: list[str], chosen: Mapping[str, Any]) -> None:
+    """Print the settings in force, with those that were set here first."""
     values = settings.model_dump(mode="json")
     pairs = [f"{key}={values[key]}" for key in keys if key not in chosen and values[key] is not None]
     if chosen:

@@ -18,12 +18,13 @@ def settings_file(folder: Path, stage: str) -> Path:
 
 
 def saved_settings(folder: Path) -> list[Path]:
-    """Those of a results folder, first the one that a report follows."""
-    return [path for stage in _STAGES if (path := settings_file(folder, stage)).exists()]
+    """List the settings files of a results folder, first the one that a report follows."""
+    paths = [settings_file(folder, stage) for stage in _STAGES]
+    return [path for path in paths if path.exists()]
 
 
 def load_saved(profile: str | None, overrides: dict[str, Any], workdir: str | None) -> Params:
-    """The settings that a profile's results were made with, whose own file may be gone."""
+    """Load the settings that a profile's results were made with. The profile's own file may be gone."""
     executed = users_path(workdir or ".") / "executed"
     if profile is None:  # a plain `segbench screen` on a card puts its records under `full`
         is_screened = any(executed.glob("full/screen_*.json")) and not (executed / "quick").exists()
@@ -33,20 +34,21 @@ def load_saved(profile: str | None, overrides: dict[str, Any], workdir: str | No
         overrides = {"name": profile} | overrides
     else:
         folder = load(profile, overrides, workdir).results_folder
-    if (saved := saved_settings(folder)) or "name" in overrides:
+    saved = saved_settings(folder)
+    if saved or "name" in overrides:
         return load(saved[0] if saved else "quick", overrides, folder.parent.parent)
     return load(profile, overrides, workdir)
 
 
 def save_settings(params: Params, stage: str) -> None:
-    """As the profile that this stage's notebooks load."""
+    """Write the settings as the profile that this stage's notebooks load."""
     values = withhold_environments(params, stage).model_dump(mode="json")
     text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
     write_bytes(settings_file(params.results_folder, stage), text.encode())
 
 
 def withhold_environments(params: Params, purpose: str) -> Params:
-    """A copy that is fit to be written down. It names a file, which only this user can read, in their place."""
+    """Move the environments to a file that only this user can read. Returns a copy that names that file instead."""
     if not params.environments:
         return params
     folder = params.results_folder.parent / ".private"

@@ -15,6 +15,7 @@ PROFILE_FORMAT = 1
 
 
 def _switch(value: Any) -> Any:
+    """Read yes, true and 1 as `on`, and their opposites as `off`."""
     words = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
     return words.get(str(value).lower(), str(value).lower())
 
@@ -23,7 +24,7 @@ Switch = Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)]
 
 
 def _as_texts(value: Any) -> Any:
-    """Mask values. A colour has commas of its own, so only a triple of numbers is left whole."""
+    """Read a list of mask values. A colour has commas of its own, so a triple of numbers is left whole."""
     if isinstance(value, list):
         return [",".join(map(str, item)) if isinstance(item, list) else str(item) for item in value]
     parts = [part.strip() for part in str(value).split(",")]
@@ -135,14 +136,17 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        """Refuse settings that are each valid, but not together."""
         if self.crop_height % 16 or self.crop_width % 16:
             raise ValueError(
                 f"the crop is {self.crop_height} by {self.crop_width}, but the networks halve it four times. "
                 "Make crop_height and crop_width multiples of 16"
             )
-        if uneven := [cards for cards in self.cards if self.batch_size % cards]:
+        uneven = [cards for cards in self.cards if self.batch_size % cards]
+        if uneven:
             raise ValueError(f"batch_size {self.batch_size} is the global batch, and {uneven[0]} cards cannot share it")
-        if self.accumulate > (share := self.batch_size // max(self.cards)):
+        share = self.batch_size // max(self.cards)
+        if self.accumulate > share:
             raise ValueError(f"accumulate is {self.accumulate}, but a card's share of the batch is only {share}")
         if self.model_args and ":" not in self.model:
             raise ValueError(f"model_args are for a builder of your own, and {self.model} takes only `width`")
@@ -159,13 +163,14 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
         return list(dict.fromkeys([self.model, *(self.compare_models or ())]))
 
     def pick(self, *groups: type[Settings]) -> dict[str, Any]:
-        """The settings of some groups, as plain JSON values."""
+        """Return the settings of some groups, as plain JSON values."""
         return self.model_dump(mode="json", include={key for group in groups for key in group.model_fields})
 
     def switch_to(self, model: str) -> dict[str, Any]:
-        """The values that put another model in the place of `model`, whose arguments and weights stay behind."""
+        """Return the values that put another model in the place of `model`, whose arguments and weights stay behind."""
         return {"model": model} | ({} if model == self.model else {"model_args": None, "first_weights": None})
 
     def changed(self, **values: Any) -> "Params":
-        """A checked copy with other values."""
-        return Params.model_validate(self.model_dump() | self.switch_to(values.get("model", self.model)) | values)
+        """Return a checked copy with other values."""
+        of_model = self.switch_to(values.get("model", self.model))
+        return Params.model_validate(self.model_dump() | of_model | values)

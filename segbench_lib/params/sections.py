@@ -50,7 +50,7 @@ class SweepSettings(Settings):
 
 
 def _text(value: Any) -> Any:
-    """A variable's value. A list is joined by commas, as CUDA_VISIBLE_DEVICES wants it."""
+    """Read a variable's value. A list is joined by commas, as CUDA_VISIBLE_DEVICES wants it."""
     if isinstance(value, list):
         return ",".join(map(str, value))
     if value is None:
@@ -74,6 +74,7 @@ _TAKEN_OPTIONS = (
 
 
 def _sbatch_option(name: str) -> str:
+    """Read the name of an sbatch option, and refuse one that segbench sets."""
     name = name.removeprefix("--").replace("_", "-")
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         raise ValueError("give the long name of an sbatch option, as in `constraint: a100`")
@@ -83,7 +84,7 @@ def _sbatch_option(name: str) -> str:
 
 
 def _option_value(value: Any) -> Any:
-    """A profile's values arrive as text, `true` and `false` too."""
+    """Read an sbatch option's value. `true` and `false` arrive as text, like all of a profile's values."""
     text = _text(value)
     return {"true": True, "false": False, "": False}.get(str(text).lower(), text)
 
@@ -105,6 +106,8 @@ class SlurmJob(Settings):
 
 
 class Cluster(SlurmJob):
+    """The `cluster` section: what every job asks for, and what each device's jobs ask for besides."""
+
     devices: dict[str, SlurmJob] = {}
     warning_s: Count = 120
     max_requeues: Annotated[int, Field(ge=0)] = 20

@@ -23,17 +23,20 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
 
 
 class Settings(BaseModel):
+    """A group of settings: frozen, and with no unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
 
 def _split_commas(value: Any) -> Any:
+    """Read `a,b`, or a single number, as a list."""
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
 
 
 def as_list(value: Any) -> Any:
-    """For texts that hold commas of their own, so that one is never split."""
+    """Read a single text as a list of one. It is never split, since it may hold commas of its own."""
     return [value] if isinstance(value, str) else value
 
 
@@ -44,6 +47,8 @@ def _no_repeats(values: list[Any]) -> list[Any]:
 
 
 def _built_in_or_own(kind: str, built_in: tuple[str, ...]) -> AfterValidator:
+    """Make a check that a name is a built-in one, or `package.module:function`."""
+
     def check(name: str) -> str:
         if name not in built_in and not FUNCTION.fullmatch(name):
             raise ValueError(f"it is no built-in {kind}, nor package.module:function. {suggest(name, built_in)}")
@@ -72,7 +77,7 @@ MachineName = Annotated[str, Field(min_length=1, max_length=60, pattern=r"^[^\x0
 
 
 def _typed(value: Any) -> Any:
-    """A profile's scalars arrive as text, and a builder has no schema that would say what they are."""
+    """Convert texts that look like numbers or booleans. A builder has no schema for its arguments."""
     if isinstance(value, dict):
         return {name: _typed(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -87,17 +92,20 @@ def _typed(value: Any) -> Any:
 
 
 def _arguments(value: Any) -> Any:
+    """Read a builder's arguments, and refuse a secret among them."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
             value = json.loads(value)
     if value is not None and not isinstance(value, dict):
         raise ValueError("give names with values, as in model_args.depth=3")
-    if _SECRET_ARGUMENT.search(json.dumps(value := _typed(value), default=str, skipkeys=True)):
+    value = _typed(value)
+    if _SECRET_ARGUMENT.search(json.dumps(value, default=str, skipkeys=True)):
         raise ValueError("the report shows these. Give a token or a login under environments.DEVICE.variables")
     return value or None
 
 
 def _numbers_or(word: str, value: Any) -> Any:
+    """Read a list of numbers, or else one word."""
     if value is None or value == word:
         return value
     try:
@@ -121,7 +129,7 @@ def _class_weights(value: Any) -> Any:
 
 
 def _weights_source(text: str) -> str:
-    if "://" in text or text.startswith(HUB) and not HUB_NAME.fullmatch(text):
+    if "://" in text or (text.startswith(HUB) and not HUB_NAME.fullmatch(text)):
         raise ValueError(f"give a file, or {HUB}owner/name, which /FILE and @REVISION may follow")
     return text
 

@@ -63,6 +63,7 @@ def read_notes(folder: Path) -> KeyNotes:
 
 @contextmanager
 def editing_notes(folder: Path) -> Iterator[KeyNotes]:
+    """Lock and read `keys.json`, and write it again when the block ends."""
     path = folder / _NOTES_FILE
     with locked(folder / ".keys.lock", 120, f"Another process is still writing {path}."):
         notes = read_notes(folder)
@@ -83,14 +84,14 @@ def tuning_key(params: Params, data_fingerprint: str) -> str:
 
 
 def screen_key(params: Params) -> str:
-    """Equal where a screening can foretell a run: the same work for each sample, in batches of any size."""
+    """Return a key that is equal where a screening can foretell a run: the same work a sample, in any batch size."""
     names = TrainingSettings.model_fields.keys() - {*PACE_FREE_SETTINGS, "batch_size", "accumulate", "optimizer"}
     settings = _keyed(params, [*names, "compile"])
     return digest(settings, params.crop_height, params.crop_width, code_digest(params.model, params=params))
 
 
 def code_digest(model: str, notebook: str = TRAIN, *, params: Params | None = None) -> str:
-    """A record's `environment.code`, such as `method 1` or `method 1, steps <id>, model <id>`.
+    """Return a record's `environment.code`, such as `method 1` or `method 1, steps <id>, model <id>`.
 
     With `params`, it covers the files that the pipeline saw the model open.
     """
@@ -99,19 +100,19 @@ def code_digest(model: str, notebook: str = TRAIN, *, params: Params | None = No
 
 
 def same_method(code: str) -> str:
-    """`environment.code` as it would be written today, where the first release measured with nothing edited."""
+    """Return `environment.code` as it is written today. Format 1 wrote a digest in the place of `method 1`."""
     return _FIRST_METHOD if code in _FIRST_DIGESTS.values() else code
 
 
 @dataclass(repr=False)
 class CacheKey:
-    """All that one key rests on, as it is now."""
+    """The key of a run, a sweep or a search as it would be now, with all that it rests on."""
 
     params: Params
     notebook_name: str
     models: list[str]
     settings: dict[str, Any]  # by the names that a profile gives them
-    combine: Callable[[list[str]], str]  # the key, given each model's code. It is the first release's formula
+    combine: Callable[[list[str]], str]  # the key, given each model's code. Stored keys depend on it
 
     def __post_init__(self) -> None:
         self.notebook = Notebook(self.notebook_name)
@@ -124,6 +125,7 @@ class CacheKey:
         self.key = self.combine([unedited if code == _FIRST_METHOD else code for code in codes])
 
     def parts(self) -> dict[str, Any]:
+        """Return what the key rests on, by the names that a message about a change uses."""
         steps = self.notebook.digest if self.notebook.is_edited else None
         files = {f"file {from_project(path)}": content for path, content in self.files.items()}
         return self.settings | {"method": METHODS[self.notebook_name], f"steps {self.notebook_name}": steps} | files
@@ -148,7 +150,7 @@ def sweep_cache_key(params: Params) -> CacheKey:
 
 
 def tuning_cache_key(params: Params, data_fingerprint: str) -> CacheKey:
-    """More workers or another strategy may join a study. Any other change starts a new one."""
+    """Return a study's key. More workers or another strategy may join a study; any other change starts a new one."""
     search = _keyed(params.tune, type(params.tune).model_fields.keys() - {"workers", "strategies"})
     search["space"] = {name: _keyed(span, type(span).model_fields) for name, span in params.tune.space.items()}
     settings = _keyed(params, [*TrainingSettings.model_fields, "compile"])
@@ -163,7 +165,7 @@ def tuning_cache_key(params: Params, data_fingerprint: str) -> CacheKey:
 
 
 def _keyed(settings: BaseModel, names: Iterable[str]) -> dict[str, Any]:
-    """A setting that came after the first release is left out at its default, which must mean "as before"."""
+    """Return those of the named settings that enter a key."""
     values = settings.model_dump(mode="json", include=set(names))
     changed = settings.model_dump(exclude_defaults=True)
     keyed = {name: value for name, value in values.items() if name in _ALWAYS_KEYED}
@@ -172,8 +174,9 @@ def _keyed(settings: BaseModel, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _by_content(value: str) -> str:
-    """A value that names a file, such as first weights, stands for what the file holds."""
-    if os.path.isfile(path := project_folder() / os.path.expanduser(value)):  # noqa: PTH111, PTH113
+    """Replace a value that names a file, such as first weights, with a digest of what the file holds."""
+    path = project_folder() / os.path.expanduser(value)  # noqa: PTH111 (os.path accepts any text)
+    if os.path.isfile(path):  # noqa: PTH113
         return f"a file with digest {file_digest(path)}"
     return value
 
@@ -183,6 +186,7 @@ def _model_files(model: str, notebook: str, notes: KeyNotes) -> dict[Path, str]:
 
 
 def _code(notebook: Notebook, files: dict[Path, str]) -> str:
+    """Spell out the method, and digests of edited steps and of the user's model."""
     parts = [f"method {METHODS[notebook.name]}"]
     if notebook.is_edited:
         parts.append(f"steps {notebook.digest}")
@@ -192,7 +196,7 @@ def _code(notebook: Notebook, files: dict[Path, str]) -> str:
 
 
 def scalar_settings(params: Params) -> dict[str, Any]:
-    """As a record holds them: scalars that name no folder, and are equal wherever the experiment is."""
+    """Return the settings as a record holds them: scalars that name no folder, and so are equal on every machine."""
     values = params.pick(TrainingSettings, MeasuringSettings)
     for name in ("model_args", "first_weights"):
         values[name] = map_texts(_without_path, values[name])
@@ -200,10 +204,11 @@ def scalar_settings(params: Params) -> dict[str, Any]:
 
 
 def _without_path(value: str) -> str:
+    """Replace a path with a file's digest, or with a folder's last name."""
     path = project_folder() / os.path.expanduser(value)  # noqa: PTH111 (os.path accepts any text)
     if os.path.isfile(path):  # noqa: PTH113
         return f"file {file_digest(path)}"
-    is_path = value.startswith(("/", "~", "../")) or "/" in value and os.path.isdir(path)  # noqa: PTH112
+    is_path = value.startswith(("/", "~", "../")) or ("/" in value and os.path.isdir(path))  # noqa: PTH112
     return f"path ending in {path.name}" if is_path else value
 
 

@@ -46,7 +46,7 @@ from segbench_lib.units import plural
 _REPORTS = (".html", ".htm", ".zip")
 
 
-class _Timed(NamedTuple):
+class _ImportedRun(NamedTuple):
     slot: str  # equal for one run of one machine
     finished_at: str
     is_result: bool
@@ -54,7 +54,7 @@ class _Timed(NamedTuple):
 
 
 def import_files(paths: list[Path], params: Params, machine: str | None = None) -> None:
-    """All records are checked before any is taken. They are named by content, so importing twice adds nothing."""
+    """Check all records, then copy them in. They are named by content, so importing twice adds nothing."""
     if machine is not None:
         try:
             TypeAdapter(MachineName).validate_python(machine)
@@ -64,22 +64,25 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
     bundles = {path: unpack_bundle(path) for path in paths if path.suffix.lower() in _REPORTS and not path.is_dir()}
     rules = {path: _rules(path, bundle) for path, bundle in bundles.items()}
     had_records = bool(record_files(folder))
-    added, brought = dict.fromkeys(paths, 0), set[Path]()
+    added = dict.fromkeys(paths, 0)
+    brought: set[Path] = set()
     with tempfile.TemporaryDirectory() as scratch:  # so that memory holds one record at a time
         checked = {
             path: _check(path, bundles[path].records if path in bundles else _records(path), machine, Path(scratch))
             for path in added
         }
-        if empty := [path for path, copies in checked.items() if not copies]:
+        empty = [path for path, copies in checked.items() if not copies]
+        if empty:
             raise InputError(f"There are no records in {some(empty)}.")
         for path, copies in checked.items():
             for name, copy in copies:
-                brought.add(target := folder / "imported" / name)
+                target = folder / "imported" / name
+                brought.add(target)
                 if not target.exists() or (machine and target.read_bytes() != copy.read_bytes()):
                     set_aside(target)
                     write_bytes(target, copy.read_bytes())
                     added[path] += 1
-    _give_way(folder / "imported", brought)
+    _set_aside_replaced(folder / "imported", brought)
     _drop_mended_failures(folder / "imported", brought)
     for path, count in added.items():
         print(f"Imported {plural(count, 'record')} from {path.name}" if count else f"Already imported {path.name}")
@@ -90,7 +93,7 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
 def _take_rules(
     report: Path, settings: dict[str, Any], hardware: HardwareTable, params: Params, is_first: bool
 ) -> None:
-    """A folder that began with a report takes its settings, and the machines' prices of every later one."""
+    """Take a report's settings if the folder begins with it, and then the machines' prices of every later one."""
     folder = params.results_folder
     prices = folder / IMPORTED_TABLE
     table = hardware.model_dump(mode="json", exclude_none=True)
@@ -110,7 +113,7 @@ def _take_rules(
 def _check(
     path: Path, records: Iterable[tuple[str, bytes]], machine: str | None, scratch: Path
 ) -> list[tuple[str, Path]]:
-    """For each record of one source, the name that it is to have, and a checked copy in `scratch`."""
+    """Check each record of one source. Returns the name that each is to have, and its copy in `scratch`."""
     copies: list[tuple[str, Path]] = []
     machines = set()
     for inner, raw in records:
@@ -125,19 +128,20 @@ def _check(
         copy.write_bytes(raw)
         suffix = ".baseline.json" if is_baseline(inner) else ".json"
         copies.append((f"{KINDS[type(record)][0]}_{record_identity(record)}{suffix}", copy))
-    if len(names := sorted(filter(None, machines))) > 1:
+    names = sorted(filter(None, machines))
+    if len(names) > 1:
         raise InputError(f"{path} holds several machines ({some(names)}), which --machine would merge.")
     return copies
 
 
 def _drop_mended_failures(folder: Path, brought: set[Path]) -> None:
-    """An imported failure gives way to a later success of the same work, unless that names another machine."""
-    failures = {path: failure for path in folder.glob("failed_*.json") if (failure := read_if_sound(path, Failure))}
+    """Set aside an imported failure once the same work has succeeded on the same machine."""
+    failures = dict(_imported(folder, Failure))
     mended = set()
     for path, record in _imported(folder, Result, Launch, SweepRecord, TuningRecord) if failures else ():
         finished_at = (record.run if isinstance(record, Measured) else record).finished_at or ""
         for other, failure in failures.items():
-            # The first release did not date its failures, so there the order of the imports decides.
+            # Some failures of format 1 have no date, so there the order of the imports decides.
             is_later = (
                 finished_at > failure.failed_at if failure.failed_at else path in brought and other not in brought
             )
@@ -151,6 +155,7 @@ def _drop_mended_failures(folder: Path, brought: set[Path]) -> None:
 
 
 def _mends(record: Stored, failed: str) -> bool:
+    """Say whether a record is a success of the work that failed under this name."""
     if isinstance(record, SweepRecord):
         return failed == f"sweep_{device_slug(record.device)}"
     if isinstance(record, Launch):
@@ -165,23 +170,26 @@ def _mends(record: Stored, failed: str) -> bool:
 def _imported(folder: Path, *kinds: type[Stored]) -> Iterator[tuple[Path, Any]]:
     for kind in kinds:
         for path in sorted(folder.glob(f"{KINDS[kind][0]}_*.json")):
-            if record := read_if_sound(path, kind):
+            record = read_if_sound(path, kind)
+            if record:
                 yield path, record
 
 
-def _give_way(folder: Path, brought: set[Path]) -> None:
-    """A run that its machine has done again, as with --redo, replaces the earlier import as it did the earlier run."""
+def _set_aside_replaced(folder: Path, brought: set[Path]) -> None:
+    """Set aside an earlier import of a run that its machine has done again, as with --redo."""
     runs = {
-        path: _Timed(_slot(run), run.run.finished_at, isinstance(run, Result), run.environment.machine)
+        path: _ImportedRun(_slot(run), run.run.finished_at, isinstance(run, Result), run.environment.machine)
         for path, run in _imported(folder, Result, Launch)
         if getattr(run, "purpose", None) != "screening"
     }
     latest = {run.slot: run.finished_at for path, run in runs.items() if path in brought and run.is_result}
     earlier = [path for path, run in runs.items() if path not in brought and run.finished_at < latest.get(run.slot, "")]
-    if named := [path for path in earlier if runs[path].machine]:
+    named = [path for path in earlier if runs[path].machine]
+    if named:
         set_aside(*named)
         print(f"Moved {plural(len(named), 'earlier record')} of the same machine and runs to {folder / 'superseded'}.")
-    if unnamed := [path.name for path in earlier if path not in named]:
+    unnamed = [path.name for path in earlier if path not in named]
+    if unnamed:
         print(
             f"Earlier runs of the same kind stay, and count as repeats. "
             f"If these replace them, delete {some(unnamed)} from {folder}."
@@ -189,18 +197,20 @@ def _give_way(folder: Path, brought: set[Path]) -> None:
 
 
 def _slot(run: Measured) -> str:
+    """Return what is equal for two records of one run on one machine."""
     made_on = run.environment.model_dump_json(exclude={"commit": True, "versions": {"segbench"}})
     return repr((made_on, run.run.name, run.run.key, run.params, run.recipe))
 
 
 def _records(path: Path) -> Iterator[tuple[str, bytes]]:
-    """Each record of a file or a folder, with its path inside the folder."""
+    """Yield each record of a file or a folder, with its path inside the folder."""
     if path.suffix.lower() == ".pdf":
         raise InputError(f"{path} holds no records. Import the report's HTML, which does.")
     if not path.is_dir():
         yield "", read_bytes(path)
         return
-    if not (files := record_files(path)):
+    files = record_files(path)
+    if not files:
         inside = [found for found in (*path.glob("*"), *path.glob("executed/*")) if record_files(found)]
         inside += path.glob("report.html")
         raise InputError(f"There are no records in {path}. {f'Did you mean {some(sorted(inside))}?' if inside else ''}")
@@ -208,7 +218,7 @@ def _records(path: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], HardwareTable]:
-    """A report's settings and prices, checked. A other_machine's set-up lines must never be taken for one's own."""
+    """Check a report's settings and prices. Its sender's set-up lines must never be taken for one's own."""
     try:
         hardware = HardwareTable.model_validate(parse_yaml(bundle.hardware, str(path)))
         settings = Params.model_validate(parse_yaml(bundle.settings, str(path)))
@@ -218,7 +228,7 @@ def _rules(path: Path, bundle: Bundle) -> tuple[dict[str, Any], HardwareTable]:
 
 
 def _name_machine(content: dict[str, Any], record: Stored, machine: str) -> None:
-    """The record keeps its format, which says how it was measured. A reader of format 1 passes over the name."""
+    """Write a machine's name into a record. It keeps its format, which says how it was measured."""
     if isinstance(record, TuningRecord):
         parts = content.get("environments", {}).values()
     else:

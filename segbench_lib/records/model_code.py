@@ -38,7 +38,7 @@ class OpenedFiles(Stored):
 
 
 def model_files(model: str, watched: OpenedFiles | None = None) -> dict[Path, str]:
-    """Each file, with a digest of what in it can matter. A built-in model has none."""
+    """Return each of a model's files, with a digest of what in it can matter. A built-in model has none."""
     if ":" not in model:
         return {}
     module, _, builder = model.partition(":")
@@ -53,13 +53,13 @@ def model_files(model: str, watched: OpenedFiles | None = None) -> dict[Path, st
 
 
 def with_loss(files: dict[Path, str], loss: str) -> dict[Path, str]:
-    """A model's files and those of a user's loss. A file that holds both counts with the parts that either uses."""
+    """Add the files of a user's loss to a model's. A file that holds both counts with the parts that either uses."""
     own = model_files(loss)
     return files | {path: digest(files[path], content) if path in files else content for path, content in own.items()}
 
 
 def imported_packages(function: str) -> set[str]:
-    """The top-level names that a user's function imports, itself or through the user's other modules."""
+    """Return the top-level names that a user's function imports, itself or through the user's other modules."""
     if ":" not in function:
         return set()
     module, _, name = function.partition(":")
@@ -77,7 +77,7 @@ def file_digest(path: Path) -> str:
 
 
 def watch_files(build: Callable[[], object]) -> OpenedFiles:
-    """The user's files that `build` imports or reads. The hook cannot be taken off, so the process should end."""
+    """List the user's files that `build` imports or reads. The hook cannot be taken off, so the process should end."""
     read: set[Path] = set()
     written: set[Path] = set()
 
@@ -126,6 +126,7 @@ class _ImportFollower:
         self._waiting: list[tuple[ast.stmt, str]] = []  # with the package that relative imports start from
 
     def read(self, module: str) -> None:
+        """Follow everything that the builder in this module can reach."""
         self._add(module)
         while ready := [entry for entry in self._waiting if self._is_used(entry[0])]:
             self._waiting = [entry for entry in self._waiting if not self._is_used(entry[0])]
@@ -134,10 +135,11 @@ class _ImportFollower:
                     self._visit(node, package)
 
     def used(self) -> dict[Path, list[ast.stmt]]:
-        """Without functions and classes that nothing names, such as another model in the same file."""
+        """Return each file's statements, without functions and classes that nothing names, such as another model."""
         return {path: list(filter(self._is_used, statements)) for path, statements in self._modules.items()}
 
     def named_weights(self) -> Iterator[Path]:
+        """Find the files of weights whose paths stand in the source."""
         homes = {project_folder(), *(path.parent for path in self._modules)}
         # A path may be joined from several texts, and a library that opens it in C++ is not seen doing so.
         homes |= {
@@ -160,7 +162,8 @@ class _ImportFollower:
 
     def _visit(self, node: ast.AST, package: str) -> None:
         for field in ("id", "attr", "name", "arg"):
-            if isinstance(name := getattr(node, field, None), str):
+            name = getattr(node, field, None)
+            if isinstance(name, str):
                 self._names.add(name)
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
             self._names.add(node.value)
@@ -174,17 +177,20 @@ class _ImportFollower:
                 self._add(".".join(filter(None, [start, node.module, alias.name])))
 
     def _add(self, module: str) -> None:
-        """A module, and the packages above it."""
-        folders, parts = self._search_path, module.split(".")
+        """Read a module, and the packages above it."""
+        folders = self._search_path
+        parts = module.split(".")
         self.packages.add(parts[0])
         for depth, part in enumerate(parts):
-            if part == PACKAGE.name or not (spec := PathFinder.find_spec(part, folders)):
+            spec = None if part == PACKAGE.name else PathFinder.find_spec(part, folders)
+            if spec is None:
                 return
             # A namespace package's own list would be worked out afresh from sys.path.
             folders = [str(Path(folder, part)) for folder in folders if Path(folder, part).is_dir()]
             if spec.origin:
                 folders = spec.submodule_search_locations or []
-            if spec.origin and spec.origin.endswith(".py") and (path := Path(spec.origin)) not in self._modules:
+            path = Path(spec.origin or "")
+            if path.suffix == ".py" and path not in self._modules:
                 self._modules[path] = parse(path.read_bytes())
                 package = ".".join(parts[: depth + bool(folders)])
                 self._waiting += [(statement, package) for statement in self._modules[path]]
@@ -196,7 +202,7 @@ def _search_path() -> list[str]:
 
 
 def _is_library(folder: Path) -> bool:
-    """Installed libraries differ between vendors' environments: they belong to the machine, not to the model."""
+    """Say whether a folder holds installed libraries. Those belong to the machine, not to the model."""
     if {"site-packages", "dist-packages", PACKAGE.name} & set(folder.parts):
         return True
     if folder.is_relative_to(sysconfig.get_path("stdlib")):

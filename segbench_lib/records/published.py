@@ -55,6 +55,8 @@ class PublishedSizes(Stored):
 
 
 class PublishedRun(Stored):
+    """One of the study's result files."""
+
     device: str
     pytorch_version: str
     config: PublishedConfig
@@ -67,6 +69,7 @@ class PublishedRun(Stored):
 
 
 def is_published(content: Any) -> bool:
+    """Say whether parsed JSON is one of the study's files."""
     return (
         isinstance(content, dict) and "format" not in content and bool({"test_metrics", "model_info"} & content.keys())
     )

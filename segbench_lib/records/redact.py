@@ -46,7 +46,7 @@ _PATH = re.compile(
 
 
 class Scrubber:
-    """It knows the secrets and folders of these settings, and those of this process."""
+    """Removes the secrets and folders of some settings, and those of this process, from texts."""
 
     def __init__(self, *settings: Params, workdir: Path | None = None):
         secrets = {value for name, value in os.environ.items() if _is_named_as_secret(name, value)}
@@ -60,7 +60,7 @@ class Scrubber:
 
     @classmethod
     def of_results(cls, folder: Path) -> "Scrubber":
-        """For a results folder, by the settings that commands have saved in it."""
+        """Make a scrubber for a results folder, from the settings that commands have saved in it."""
         settings = []
         for path in saved_settings(folder):
             with contextlib.suppress(InputError):
@@ -68,12 +68,13 @@ class Scrubber:
         return cls(*settings, workdir=folder.parent.parent)
 
     def without_secrets(self, text: str) -> str:
+        """Remove secrets, and logins inside addresses."""
         for secret in self._secrets:
             text = text.replace(secret, "<secret>")
         return _LOGIN.sub("<secret>", text)
 
     def text(self, text: str) -> str:
-        """Also without folders. What segbench keeps in the work folder is named from there."""
+        """Remove secrets and folders. What segbench keeps in the work folder is named from there."""
         text = self.without_secrets(_COLOURS.sub("", text))
         for workdir in self._workdirs:
             text = re.sub(rf"""(?<![\w/.]){re.escape(workdir)}(?=/(executed|data|report)\b|['"]|$)""", ".", text)
@@ -82,7 +83,7 @@ class Scrubber:
         return _PATH.sub(lambda found: found["kept"] or _public_part(found[0]), text)
 
     def message(self, text: str) -> str:
-        """Also without the user, the host and addresses. Only for errors: elsewhere such words mean other things."""
+        """Also remove the user, the host and addresses. Only for errors: elsewhere such words mean other things."""
         names = [socket.gethostname(), socket.gethostname().partition(".")[0]]
         with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
             names.append(getpass.getuser())
@@ -120,7 +121,7 @@ class Scrubber:
 
 
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
-    """JSON values with each text changed, at any depth."""
+    """Change each text in JSON values, at any depth."""
     if isinstance(value, dict):
         return {name: map_texts(change, item) for name, item in value.items()}
     if isinstance(value, list):
@@ -129,7 +130,7 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
 
 
 def _values(params: Params) -> Iterator[tuple[str, str]]:
-    """Each word of a variable or a set-up line, under the word before it."""
+    """Yield each word of a variable or a set-up line, with the word before it as its name."""
     for environment in params.environments.values():
         texts = [("", line) for line in environment.setup] + list(environment.variables.items())
         for name, given in texts:
@@ -147,7 +148,7 @@ def _is_named_as_secret(name: str, value: str) -> bool:
 
 
 def _looks_random(word: str) -> bool:
-    """Hiding a word such as `bfloat16` or `expandable_segments` would garble every message that holds it."""
+    """Say whether a word looks like a token. Hiding `bfloat16` or `expandable_segments` would garble messages."""
     is_long = len(word) >= 16 and not re.fullmatch(r"[A-Za-z]+(_[A-Za-z]+)+", word)
     is_mixed = len(word) >= 8 and len(re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])", word)) >= 2
     return (is_long or is_mixed) and not word.startswith(("/", "~", "-"))
@@ -158,7 +159,7 @@ def _longest_first(*folders: str | Path | None) -> list[str]:
 
 
 def _public_part(path: str) -> str:
-    """A source file's name makes a traceback readable. Any other may be private."""
+    """Keep a system path or a source file's name, which make a traceback readable. Any other may be private."""
     if _SYSTEM_PATH.fullmatch(path):
         return path
     name = path.rpartition("/")[2]

@@ -1,4 +1,4 @@
-"""`results_<run>.json`: everything that one training run measured. What was not measured is None."""
+"""The records of runs, screenings and failures. What was not measured is None."""
 
 from typing import Annotated, Any, Literal
 
@@ -24,6 +24,8 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 
 
 class Stored(BaseModel):
+    """Anything that segbench writes to a file. Unknown keys are passed over, so that a later release may add some."""
+
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
 
 
@@ -58,6 +60,7 @@ class Recipe(Stored):
         return self.label.startswith(STOCK)
 
     def but(self, **changes: Any) -> "Recipe":
+        """Return a copy with some fields changed."""
         return self.model_copy(update=changes)
 
 
@@ -91,12 +94,14 @@ class Candidate(Stored):
 
 
 def fastest_stock(timed: list[Candidate]) -> Candidate | None:
-    """What the others are held against. A CPU may have timed stock both plain and compiled."""
+    """Return the stock candidate that the others must beat. A CPU may have timed it both plain and compiled."""
     stocks = (one for one in timed if one.recipe.is_stock and one.step_ms and one.inference_ms)
     return min(stocks, key=lambda one: (one.step_ms or 0) * (one.inference_ms or 0), default=None)
 
 
 class Identity(Stored):
+    """Which run a record is of."""
+
     name: str
     device: str
     recipe: str
@@ -107,6 +112,8 @@ class Identity(Stored):
 
 
 class Environment(Stored):
+    """The hardware and software that made a record."""
+
     machine: str | None = None  # only ever a name that the user gave
     hardware: str
     kind: Literal["cpu", "accelerator"]
@@ -129,6 +136,8 @@ class ClassInfo(Stored):
 
 
 class Leakage(Stored):
+    """How much of the test split training has seen."""
+
     test_pixels_in_train: Share | None  # None where crops came ready-made, with their positions unknown
     test_crops_sharing_frame: Share
     test_frames_near_train: Share
@@ -201,6 +210,8 @@ class Load(Stored):
 
 
 class TimedEpoch(Stored):
+    """The time of an epoch's training, or of its first steps."""
+
     epoch: Whole
     samples: OneOrMore
     train_s: Positive
@@ -217,6 +228,8 @@ class Epoch(TimedEpoch):
 
 
 class Spread(Stored):
+    """A summary of repeated timings."""
+
     mean: Positive
     median: Positive
     min: Positive
@@ -225,6 +238,8 @@ class Spread(Stored):
 
 
 class Timing(Stored):
+    """Where a run's time went, and its rates."""
+
     total_s: Positive
     parts_s: dict[str, Amount]
     batch_size: OneOrMore
@@ -254,6 +269,8 @@ class Memory(PhaseMemory):
 
 
 class Latency(Stored):
+    """Queries of one batch size, timed one at a time."""
+
     batch_size: OneOrMore
     with_transfer: bool
     samples_per_s: Positive
@@ -279,12 +296,16 @@ class Energy(Stored):
 
 
 class Prediction(Stored):
+    """One test crop, for the report to show."""
+
     label: str
     pixel_accuracy: Share
     panels_png: str  # base64: the crop, its labels and the prediction, side by side
 
 
 class Kernel(Stored):
+    """One of the costliest kernels in a trace."""
+
     name: str
     share: Share
     ms_per_step: Amount
@@ -311,11 +332,12 @@ class Measured(Stored):
     @field_validator("params")
     @classmethod
     def _have_their_types(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Texts are taken as they come, since a later release may know more choices."""
+        """Check the settings' types. Any text is taken, since a later release may know more choices."""
         for group in (TrainingSettings, MeasuringSettings):
             defaults = {name: field.default for name, field in group.model_fields.items() if name in values}
             texts = [name for name, default in defaults.items() if isinstance(default, str)]
-            if wrong := [name for name in texts if not isinstance(values[name], str)]:
+            wrong = [name for name in texts if not isinstance(values[name], str)]
+            if wrong:
                 raise ValueError(f"{wrong[0]} must be a text")
             numbers = {name: values[name] for name, default in defaults.items() if isinstance(default, int | float)}
             group.model_validate(numbers, strict=True)
@@ -323,6 +345,8 @@ class Measured(Stored):
 
 
 class CameraTrial(Stored):
+    """A number of cameras, served for a moment."""
+
     cameras: OneOrMore
     frames: OneOrMore  # that fell due
     missed: Count  # answered after their deadline, or never
@@ -336,6 +360,8 @@ class CameraTrial(Stored):
 
 
 class CameraProbe(Stored):
+    """The search for the most cameras that a device keeps up with."""
+
     height: Count
     width: Count
     fps: Positive
@@ -368,6 +394,8 @@ class Launch(Measured):
 
 
 class Result(Measured):
+    """`results_<run>.json`: a run that trained every epoch and was tested."""
+
     format: int = RESULT_FORMAT
     history: Annotated[list[Epoch], Field(min_length=1)]
     test: TestScores

@@ -37,20 +37,25 @@ _LINK = re.compile(rb"""href=["']data:application/zip;base64,([A-Za-z0-9+/=]+)""
 
 
 class SharedSettings(NamedTuple):
+    """The settings that go into a report, for whoever repeats its runs."""
+
     text: str  # a parameter file
     is_whole: bool  # False where the folder kept none, and the records gave what they could
     own_data: str | None  # the name of a dataset that whoever repeats the run must point to
 
 
 class Bundle(NamedTuple):
+    """The evidence that was taken out of a report."""
+
     records: Iterator[tuple[str, bytes]]  # by their paths, unpacked one at a time
     settings: str
     hardware: str
 
 
 def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSettings:
-    """The settings that made a folder's runs, with the rules that judged them and without private details."""
-    results, values = contents.of(Result), {}
+    """Return the settings that made a folder's runs, with the rules that judged them and without private details."""
+    results = contents.of(Result)
+    values = {}
     with contextlib.suppress(InputError, IndexError):
         values = load(saved_settings(folder)[0]).model_dump(mode="json", exclude=PRIVATE)
     is_whole = bool(values)
@@ -59,7 +64,8 @@ def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSe
         known = {*TrainingSettings.model_fields, *MeasuringSettings.model_fields}
         values = {"format": 1} | {key: value for key, value in first.params.items() if key in known}
         values |= {"crop_height": first.data.crop_height, "crop_width": first.data.crop_width}
-        values |= {f"{key}s": sorted({getattr(one.run, key) for one in results}) for key in ("seed", "recipe")}
+        values["seeds"] = sorted({one.run.seed for one in results})
+        values["recipes"] = sorted({one.run.recipe for one in results})
     own_data = next((one.data.name for one in results if one.data.origin == "files"), None)
     values = map_texts(_last_part, values | {key: getattr(rules, key) for key in RULES})
     return SharedSettings(yaml.safe_dump(values, allow_unicode=True, sort_keys=False), is_whole, own_data)
@@ -68,7 +74,7 @@ def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSe
 def pack_bundle(
     contents: Contents, settings: SharedSettings, hardware: HardwareTable, machines: Iterable[str]
 ) -> bytes:
-    """Only the prices of `machines` go in: the others are nobody's business."""
+    """Zip the evidence. Only the prices of `machines` go in: the others are nobody's business."""
     table = hardware.model_dump(mode="json", exclude_none=True)
     table["machines"] = {name: price for name, price in table.get("machines", {}).items() if name in set(machines)}
     file = io.BytesIO()
@@ -86,11 +92,12 @@ def pack_bundle(
 
 
 def unpack_bundle(report: Path) -> Bundle:
-    """From a report's HTML, or from the zip that it offers."""
+    """Take the evidence out of a report's HTML, or out of the zip that it offers."""
     content = read_bytes(report, MAX_BYTES)
     with _naming_damage(report):
         if not content.startswith(b"PK"):
-            if not (link := _LINK.search(content)):
+            link = _LINK.search(content)
+            if not link:
                 raise InputError(f"{report} holds no records. Ask for its results_*.json, or for a newly rendered one.")
             content = base64.b64decode(link[1])
         bundle = zipfile.ZipFile(io.BytesIO(content))
@@ -118,6 +125,7 @@ def unpack_bundle(report: Path) -> Bundle:
 
 @contextlib.contextmanager
 def _naming_damage(report: Path) -> Iterator[None]:
+    """Turn any failure to unpack into a refusal that names the report."""
     try:
         yield
     except (ValueError, KeyError, RuntimeError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
@@ -125,4 +133,5 @@ def _naming_damage(report: Path) -> Iterator[None]:
 
 
 def _last_part(text: str) -> str:
+    """Cut a path down to its last name."""
     return Path(text).name if text.startswith(("/", "~", "../")) else text

@@ -32,18 +32,19 @@ KINDS: dict[type[Stored], tuple[str, str]] = {
 
 
 def run_name(device: str, recipe: str, seed: int, cards: int = 1, model: str | None = None) -> str:
-    """The model is part of the name only where a profile compares several."""
+    """Name a run, as in `cuda_tuned_seed1`. The model is given only where a profile compares several."""
     prefix = re.sub(r"\W", "-", model) + "_" if model else ""
-    return f"{prefix}{device_slug(device)}{f'_x{cards}' if cards > 1 else ''}_{recipe}_seed{seed}"
+    count = f"_x{cards}" if cards > 1 else ""
+    return f"{prefix}{device_slug(device)}{count}_{recipe}_seed{seed}"
 
 
 def screen_name(device: str, recipe: str, model: str | None = None) -> str:
-    """A launch's record adds its number."""
+    """Name a screening's launches, as in `screen_cuda_tuned`. Each one's record adds its number."""
     return "screen_" + run_name(device, recipe, 0, model=model).removesuffix("_seed0")
 
 
 def checkpoints_id(key: str, cards: int, hardware: str | None, torch: str | None) -> str:
-    """Ends the name of a run's checkpoints, since another card or another torch must not finish what one began."""
+    """Return what ends the name of a run's checkpoints. Another card or torch must not finish what one began."""
     return digest(key, cards, hardware, torch)
 
 
@@ -53,11 +54,12 @@ def checkpoints_id_of(result: Result) -> str:
 
 
 def candidates_file(device: str, key: str) -> str:
-    """Where autotuning keeps its timings, from the results folder. `key` may be a glob's pattern."""
+    """Return where autotuning keeps its timings, from the results folder. `key` may be a glob's pattern."""
     return f"checkpoints/candidates-{device_slug(device)}-{key}.json"
 
 
 def next_launch(folder: Path, name: str) -> int:
+    """Return the next free number for a record `<name>_<number>.json`."""
     endings = [path.stem.removeprefix(f"{name}_") for path in folder.glob(f"{name}_*.json")]
     return 1 + max((int(ending) for ending in endings if ending.isdecimal()), default=0)
 
@@ -71,17 +73,19 @@ def utc_now() -> str:
 
 
 def read_result(path: str | Path) -> Result:
-    """A `results_<run>.json` file. A damaged one, or one from a later release, is refused by name."""
+    """Read a `results_<run>.json` file. A damaged one, or one from a later release, is refused by name."""
     return read_record(Path(path), Result)
 
 
 def read_record(path: Path, kind: type[M]) -> M:
+    """Read a stored file of a known kind, or refuse it by name."""
     content = record_content(path, read_bytes(path))
     check_format(path, content, kind.model_fields["format"].default)
     return validate_record(path, content, kind)
 
 
 def record_content(path: Path, raw: bytes) -> Any:
+    """Parse a record's JSON, unless it would take too much memory."""
     if raw.count(b",") + raw.count(b"[") > MAX_VALUES or raw.count(b"{") > MAX_OBJECTS:
         raise InputError(
             f"{path} holds more than {MAX_VALUES:,} values or {MAX_OBJECTS:,} objects: past the limit for a record."
@@ -90,7 +94,7 @@ def record_content(path: Path, raw: bytes) -> Any:
 
 
 def read_if_sound(path: Path, kind: type[M]) -> M | None:
-    """None for a file that is missing or damaged. One from a later release is still refused."""
+    """Read a stored file, or return None if it is missing or damaged. One from a later release is still refused."""
     try:
         return read_record(path, kind)
     except NewerFormat:
@@ -100,6 +104,7 @@ def read_if_sound(path: Path, kind: type[M]) -> M | None:
 
 
 def validate_record(path: Path, content: Any, kind: type[M]) -> M:
+    """Check parsed JSON against its kind. `path` names it in a refusal."""
     try:
         record = kind.model_validate(content)
         record.model_dump_json()  # JSON can hold half a character, which no report could
@@ -113,6 +118,7 @@ def validate_record(path: Path, content: Any, kind: type[M]) -> M:
 
 
 def write_record(path: Path, record: BaseModel) -> Path:
+    """Write a record. One that stood under its name is set aside."""
     if path.exists():
         set_aside(path)
     write_json(path, record.model_dump(mode="json"))
@@ -129,11 +135,12 @@ def set_aside(*paths: Path) -> None:
 
 
 def new_superseded(folder: Path, suffix: str = "") -> Path:
+    """Name a new folder under `superseded/`."""
     return folder / "superseded" / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}{suffix}"
 
 
 def record_files(folder: Path) -> list[Path]:
-    """Everything in a results folder that a report reads."""
+    """List everything in a results folder that a report reads."""
     patterns = ["results_*", "retimed_*", "screen_*", "failed_*", "sweep_*", "tuning", "imported/*"]
     patterns += ("baseline/*/results_*", "baseline/*/retimed_*", "baseline/*/sweep_*")
     return [path for pattern in patterns for path in sorted(folder.glob(f"{pattern}.json"))]
@@ -141,6 +148,8 @@ def record_files(folder: Path) -> list[Path]:
 
 @dataclass
 class Contents:
+    """The records of a results folder, and what was wrong with the files that are none."""
+
     records: dict[str, Stored] = field(default_factory=dict)  # by their path inside the folder
     unreadable: list[str] = field(default_factory=list)
 
@@ -149,7 +158,7 @@ class Contents:
 
 
 def parse_record(path: Path, content: Any) -> Stored:
-    """A record of whichever kind `content` is. `path` names it in a refusal."""
+    """Make a record of whichever kind `content` is. `path` names it in a refusal."""
     if is_published(content):
         return validate_record(path, content, PublishedRun)
     keys = content if isinstance(content, dict) else {}
@@ -159,7 +168,7 @@ def parse_record(path: Path, content: Any) -> Stored:
 
 
 def record_identity(record: Stored) -> str:
-    """Equal for two copies of one measurement, whatever its machine or its classes were called later."""
+    """Return a digest that two copies of one measurement share, whatever its machine or classes were called later."""
     later: Any = {"format": True, "environment": {"machine"}, "environments": True}
     if isinstance(record, Failure):
         later |= {"machine": True}
@@ -169,17 +178,18 @@ def record_identity(record: Stored) -> str:
 
 
 def is_baseline(path: str) -> bool:
-    """Whether the record at this path inside a results folder was made under software since replaced."""
+    """Say whether the record at this path inside a results folder was made under software since replaced."""
     return path.startswith("baseline/") or path.endswith(".baseline.json")
 
 
 def read_folder(folder: Path) -> Contents:
-    """A copy of a record counts once. One bad file must not cost the report, so it is only named.
+    """Read a results folder. A copy of a record counts once. A bad file is only named, so that it costs no report.
 
     Whichever release wrote them, their texts are made fit to share.
     """
     scrubber = Scrubber.of_results(folder)
-    contents, seen = Contents(), dict[str, str]()
+    contents = Contents()
+    seen: dict[str, str] = {}  # the first path of each measurement
     for path in record_files(folder):
         try:
             record = parse_record(path, record_content(path, read_bytes(path)))
@@ -188,7 +198,7 @@ def read_folder(folder: Path) -> Contents:
             continue
         _scrub(record, scrubber)
         name = seen.setdefault(record_identity(record), path.relative_to(folder).as_posix())
-        if name not in contents.records or machine_of(record) and not machine_of(contents.records[name]):
+        if name not in contents.records or (machine_of(record) and not machine_of(contents.records[name])):
             contents.records[name] = record
     return contents
 
@@ -203,6 +213,7 @@ def _scrub(record: Stored, scrubber: Scrubber) -> None:
 
 
 def machine_of(record: Stored) -> str | None:
+    """Return the name that the user gave to the machine which made a record, if any."""
     if isinstance(record, Failure):
         return record.machine
     environments = getattr(record, "environments", {"": getattr(record, "environment", None)})

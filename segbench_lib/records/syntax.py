@@ -6,7 +6,7 @@ from typing import Any
 
 
 def parse(source: str | bytes) -> list[ast.stmt]:
-    """The statements of a source. One that does not parse stands as a single call on its text."""
+    """Parse a source into statements. One that does not parse stands as a single call on its text."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns of the same things when it runs the code
@@ -16,7 +16,7 @@ def parse(source: str | bytes) -> list[ast.stmt]:
 
 
 def outline(node: Any) -> Any:
-    """A tree as JSON. Empty fields are left out, since each Python adds some, and environments differ in theirs."""
+    """Turn a syntax tree into JSON. Empty fields are left out, since each version of Python adds some."""
     if isinstance(node, list):
         return [outline(item) for item in node if not _is_remark(item)]
     if isinstance(node, ast.Constant):

@@ -25,6 +25,8 @@ class Evaluation(NamedTuple):
 
 
 class TrialFailed(Exception):
+    """A trial ran out of memory or diverged."""
+
     def __init__(self, detail: str, device_s: float):
         super().__init__(detail)
         self.detail = detail
@@ -32,7 +34,7 @@ class TrialFailed(Exception):
 
 
 def derived_target(best_mious: Iterable[float]) -> float:
-    """Half of all runs would miss the median, and one poor seed would make the lowest too easy."""
+    """Derive a target mIoU from runs. Half would miss their median, and one poor seed would make the lowest easy."""
     ordered = sorted(best_mious)
     return 0.99 * ordered[(len(ordered) - 1) // 4]
 
@@ -65,7 +67,7 @@ class Trial(Stored):
     environment: str | None = None  # a key of the record's `environments`
 
     def measured(self, objective: str) -> float:
-        """The cost with no penalty. For a trial that fell short it is what was spent, and so a lower bound."""
+        """Return the cost with no penalty. For a trial that fell short it is what was spent, and so a lower bound."""
         if self.state == "reached" and self.cost:
             return self.cost
         if self.curve:
@@ -81,6 +83,8 @@ class TrialFile(Stored):
 
 
 class Range(Stored):
+    """The values that one setting may take."""
+
     low: float | None = None
     high: float | None = None
     log: bool = False
@@ -88,6 +92,8 @@ class Range(Stored):
 
 
 class Round(Stored):
+    """One round of the Bayesian search, and what the evaluator made of it."""
+
     space: dict[str, Range]
     trials: Count
     challenger: dict[str, Setting] | None
@@ -99,6 +105,8 @@ class Round(Stored):
 
 
 class Strategy(Stored):
+    """What one strategy tried and chose."""
+
     trials: list[Trial]
     device_hours: Amount
     best: dict[str, Setting] | None

@@ -16,7 +16,7 @@ from pycocotools import mask as coco
 
 from segbench_lib import InputError, data
 from segbench_lib.data.preparation import POINTER, registered
-from segbench_lib.params.profiles import parse_pairs
+from segbench_lib.params.yaml_text import parse_pairs
 
 HEIGHT, WIDTH = 40, 56
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # pycocotools, on NumPy 2

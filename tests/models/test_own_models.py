@@ -15,7 +15,7 @@ from torch import nn
 from segbench_lib import InputError, analysis, data, params, training
 from segbench_lib.models import build_model, pretrained
 from segbench_lib.models.build import examine
-from segbench_lib.params.profiles import parse_pairs
+from segbench_lib.params.yaml_text import parse_pairs
 from segbench_lib.records.cache import run_key, scalar_settings
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.provenance import installed_libraries, model_libraries, recorded_settings

@@ -8,7 +8,7 @@ from helpers import FORMATS, ROOT
 from segbench_lib import InputError, params
 from segbench_lib.params import sections, tune
 from segbench_lib.params.hardware import read_hardware
-from segbench_lib.params.profiles import parse_pairs
+from segbench_lib.params.yaml_text import parse_pairs
 
 
 def load_text(tmp_path, text, encoding="utf-8"):
