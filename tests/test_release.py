@@ -19,6 +19,7 @@ from formats import samples
 from helpers import ROOT, holds, read
 
 from segbench_lib import analysis, data, params, records, training
+from segbench_lib.training.provenance import environment
 
 RELEASES = sorted(path.parent.name for path in samples.HERE.glob("*/surface.json"))
 LAST_RELEASE = "f199d14"
@@ -48,7 +49,7 @@ def promised(release):
 def project(release, cpu, tmp_path, monkeypatch):
     """The release's folder, as if it had been written here. It is the current one."""
     shutil.unpack_archive(samples.HERE / release / "project.tar.xz", tmp_path)
-    samples.move(tmp_path, samples.PLACE, tmp_path, training.environment(cpu, "", {}).model_dump())
+    samples.move(tmp_path, samples.PLACE, tmp_path, environment(cpu, "", {}).model_dump())
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -80,12 +80,12 @@ class Device(ABC):
 
     kind: Literal["cpu", "accelerator"] = "accelerator"
     memory_kind: Literal["allocator", "pool", "process"] = "allocator"
-    collectives: str  # torch.distributed's back end
+    distributed_backend: str  # torch.distributed's back end
     count_limit = 2**62  # the largest count that the device's integers hold
     worker_start: str | None = None  # how data-loader workers are started; None is torch's default
     out_of_memory_texts: tuple[str, ...] = ()  # patterns in the vendor's errors, which have no type of their own
-    pins_for = ""  # the DataLoader's `pin_memory_device`
-    fresh_bytes: int | None = None  # in use when this process first opened the device
+    pin_memory_device = ""  # the DataLoader's `pin_memory_device`
+    baseline_bytes: int | None = None  # in use when this process first opened the device
     torch_device: torch.device
     hardware: str
     capacity_bytes: int
@@ -188,7 +188,7 @@ class Device(ABC):
         return None
 
     @contextmanager
-    def refusing_waits(self) -> Iterator[None]:
+    def forbid_sync(self) -> Iterator[None]:
         """Have the vendor's runtime raise an error wherever the host would wait for the device, if it can."""
         yield
 

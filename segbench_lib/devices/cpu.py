@@ -24,7 +24,7 @@ class Cpu(Device):
 
     kind = "cpu"
     memory_kind = "process"
-    collectives = "gloo"
+    distributed_backend = "gloo"
     out_of_memory_texts = (
         "can't allocate memory",
         "Cannot allocate memory",

@@ -22,7 +22,7 @@ class TorchCudaGpu(Gpu):
     """A GPU behind `torch.cuda`, with which torch drives AMD's cards too."""
 
     torch_type = "cuda"
-    collectives = "nccl"
+    distributed_backend = "nccl"
     out_of_memory_texts = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "AllocFailed")
     _earlier_ooms = 0  # allocations that had failed when memory was last released
 
@@ -67,7 +67,7 @@ class TorchCudaGpu(Gpu):
         return super().is_out_of_memory(error)
 
     @contextmanager
-    def refusing_waits(self) -> Iterator[None]:
+    def forbid_sync(self) -> Iterator[None]:
         """Use CUDA's debug mode for synchronising calls."""
         self.module.set_sync_debug_mode("error")
         try:

@@ -38,10 +38,10 @@ class Gaudi(Device):
     """An Intel Gaudi. Intel's plug-in for torch, `habana_frameworks`, is called the bridge."""
 
     memory_kind = "pool"  # "reserved" is a pool taken at start-up, so it says nothing about use
-    collectives = "hccl"
+    distributed_backend = "hccl"
     count_limit = 2**31 - 1  # lazy mode holds int64 as int32
     worker_start = "spawn"  # a process that holds a card must not fork
-    pins_for = "hpu"
+    pin_memory_device = "hpu"
     precisions = ("fp32", "bf16")
     out_of_memory_texts = ("PT_DEVMEM.*Allocation failed", "workspace Allocation of size.*failed")
     _workspace_bytes = 0
@@ -185,7 +185,7 @@ class Gaudi(Device):
 
     def pinned(self, tensor: Tensor) -> Tensor:
         """Pin for the Gaudi."""
-        return tensor.pin_memory(self.pins_for)  # older torch pins for CUDA unless it is told
+        return tensor.pin_memory(self.pin_memory_device)  # older torch pins for CUDA unless it is told
 
     def confusion(self, labels: Tensor, predictions: Tensor, classes: int) -> Tensor:
         """Count the confusion matrix as a product of one-hot rows."""

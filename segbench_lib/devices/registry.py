@@ -26,7 +26,7 @@ BACKENDS: dict[str, tuple[str, dict[str, str]]] = {
 # core that the other needs. These let it sleep sooner, though not in the short gap between two operations.
 SHORT_SPIN = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 _ALIASES = {"gpu": "cuda", "nvidia": "cuda", "amd": "rocm", "hip": "rocm", "intel": "xpu", "gaudi": "hpu-eager"}
-_fresh_bytes: dict[str, int] = {}  # for each device, its memory in use when this process first opened it
+_baseline_bytes: dict[str, int] = {}  # for each device, its memory in use when this process first opened it
 
 
 def open_device(name: str) -> "Device":
@@ -44,10 +44,10 @@ def open_device(name: str) -> "Device":
         if re.search("no kernel image|invalid device function", str(error)):
             remedy = "This build of torch has no kernels for the card. See TORCH_BUILD in docs/installing.md."
         raise RunError(f"Could not take hold of {name} ({str(error).strip().splitlines()[0]}). {remedy}") from error
-    if not _fresh_bytes:
+    if not _baseline_bytes:
         # Every run, trial and point of a sweep collects garbage, and would search all of torch's objects each time.
         gc.freeze()
-    device.fresh_bytes = _fresh_bytes.setdefault(name, device.memory().allocated_bytes)
+    device.baseline_bytes = _baseline_bytes.setdefault(name, device.memory().allocated_bytes)
     return device
 
 

@@ -20,7 +20,7 @@ class Xpu(Gpu):
     pci_vendor = 0x8086
     visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
     out_of_memory_texts = ("out of memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_RESOURCES")
-    collectives = "xccl"
+    distributed_backend = "xccl"
     worker_start = "spawn"  # the runtime does not survive a fork
 
     @staticmethod

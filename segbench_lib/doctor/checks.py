@@ -100,7 +100,7 @@ class Acceptance:
             engine = self._engine(recipe)
             loader = open_loader(self._dataset, self.device, recipe)
             self._steps(engine, loader)  # the first allocate and search, and may wait
-            with self.device.refusing_waits(), WaitWatch(self.device.torch_device.type) as watch:
+            with self.device.forbid_sync(), WaitWatch(self.device.torch_device.type) as watch:
                 self._steps(engine, loader)
             waits += [f"{name} in '{recipe.label}'" for name in dict.fromkeys(watch.waits)]
         return not waits, ", ".join(waits) or "none in feeding and training, uncompiled"
@@ -239,7 +239,7 @@ class Acceptance:
             gradients.append(engine.gradient())
         alone, shared = zip(*group.gather(gradients), strict=True)
         error = max(_relative(found, torch.stack(alone).mean(0)) for found in shared)
-        detail = f"over {self.device.collectives}, {group.size} gradients differ from their mean by {error:.1e}"
+        detail = f"over {self.device.distributed_backend}, {group.size} gradients differ from their mean by {error:.1e}"
         return group.size == 2 and error < 0.02, f"{detail}; limit 0.02"
 
     def _engine(self, recipe: Recipe, group: ProcessGroup | None = None) -> Engine:

@@ -31,7 +31,7 @@ class Examined(NamedTuple):
 
     info: ModelInfo
     idle_parameters: int  # those that are meant to train, but that the loss does not depend on
-    gives_shares: bool  # its outputs add up to 1, as after a softmax
+    ends_in_softmax: bool  # its outputs add up to 1, as after a softmax
 
 
 def build_model(
@@ -52,7 +52,7 @@ def build_model(
     return model
 
 
-def first_network(settings: TrainingSettings, classes: int, seed: int = 0) -> tuple[nn.Module, str | None]:
+def initial_network(settings: TrainingSettings, classes: int, seed: int = 0) -> tuple[nn.Module, str | None]:
     """Build the network that training starts from. Return it with a note on its first weights."""
     network = build_model(settings.model, classes, settings.width, seed, settings.model_args)
     note = load_first_weights(network, settings.first_weights, classes) if settings.first_weights else None

@@ -54,7 +54,7 @@ class _FoldedUnit(nn.Module):
         return F.relu(F.conv2d(images, self.weight, self.bias, padding=1), inplace=True)
 
 
-def folded(model: Network, dtype: torch.dtype, conv_relu: ConvRelu | None = None) -> Network:
+def fold_batch_norm(model: Network, dtype: torch.dtype, conv_relu: ConvRelu | None = None) -> Network:
     """Copy a network for inference, with each batch norm folded into its convolution."""
     units = {id(unit): _FoldedUnit(unit, dtype, conv_relu) for unit in model.modules() if isinstance(unit, ConvUnit)}
     # As deepcopy's memo, `units` puts each folded unit in the place of its original.
@@ -66,7 +66,7 @@ def folded(model: Network, dtype: torch.dtype, conv_relu: ConvRelu | None = None
 
 
 @torch.no_grad()
-def refresh(inference_copy: nn.Module, model: nn.Module) -> None:
+def refresh_folded(inference_copy: nn.Module, model: nn.Module) -> None:
     """Bring a folded copy up to date with the model's weights, in place, so that what was compiled stays valid."""
     state = model.state_dict()
     for name, unit in model.named_modules():

@@ -33,7 +33,7 @@ class Segmenter(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the main logits, at the images' size."""
-        return enlarged(self.heads(images)[0], images)
+        return upsample_logits(self.heads(images)[0], images)
 
     def heads(self, images: Tensor) -> list[Tensor]:
         """Return the main logits and then those of any auxiliary heads, at the sizes that the network gives them."""
@@ -42,7 +42,7 @@ class Segmenter(nn.Module):
         return _heads(self.network(images))
 
 
-def enlarged(logits: Tensor, images: Tensor) -> Tensor:
+def upsample_logits(logits: Tensor, images: Tensor) -> Tensor:
     """Upsample logits to the images' size, if they are smaller."""
     if logits.shape[2:] == images.shape[2:]:
         return logits

@@ -13,7 +13,7 @@ from segbench_lib.pipeline.environments import ask, python_command
 
 @dataclass
 class FoundDevice:
-    """What a back end's `find` answered in another process. `devices.base.Found` explains the first seven fields."""
+    """What a back end's `find` answered in another process. `devices.base.Availability` explains its fields."""
 
     problem: str | None = None
     card_is_idle: bool = False

@@ -14,7 +14,7 @@ from torch import nn
 from segbench_lib.data import Dataset, PngCrops
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import RunError
-from segbench_lib.models import describe, first_network
+from segbench_lib.models import describe, initial_network
 from segbench_lib.params import Params
 from segbench_lib.records.method import STUDY_CLASSES
 from segbench_lib.records.sweep import Point
@@ -149,7 +149,7 @@ class PointTimer:
         return random_batch(self._device, (point.batch_size, point.height, point.crop_width))
 
     def _build_network(self, model: str) -> nn.Module:
-        network, _ = first_network(self._params.changed(model=model), STUDY_CLASSES)
+        network, _ = initial_network(self._params.changed(model=model), STUDY_CLASSES)
         describe(model, network, STUDY_CLASSES, self._params.crop_height, self._params.crop_width)  # or refuse it
         return network
 

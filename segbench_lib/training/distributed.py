@@ -32,7 +32,7 @@ class ProcessGroup:
         if device and self.size > 1:
             patience = timedelta(hours=1)  # the others wait while the first compiles or times candidates
             if not dist.is_initialized():
-                dist.init_process_group(device.collectives, timeout=patience)
+                dist.init_process_group(device.distributed_backend, timeout=patience)
             # Python objects go over gloo: no card is needed for them, and its integers are 64 bits wide.
             self._hosts = dist.new_group(backend="gloo", timeout=patience)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from segbench_lib.devices.base import Device, conv_relu
-from segbench_lib.models import Segmenter, enlarged, folded, refresh, rewrite
+from segbench_lib.models import Segmenter, fold_batch_norm, refresh_folded, rewrite, upsample_logits
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Recipe
 from segbench_lib.training.distributed import ProcessGroup
@@ -34,7 +34,7 @@ class _ToLogits(nn.Module):
         images = images.float().permute(0, 3, 1, 2) / 255
         with self.device.autocast(self.recipe):
             heads = self.network.heads(images if self.recipe.channels_last else images.contiguous())
-            return [enlarged(logits, images) for logits in (heads if self.network.training else heads[:1])]
+            return [upsample_logits(logits, images) for logits in (heads if self.network.training else heads[:1])]
 
     def labels(self, logits: Tensor) -> Tensor:
         """Return each pixel's likeliest class, and the first of equals."""
@@ -105,7 +105,9 @@ class Engine:
         self._eval_model = self.model
         if recipe.fold_norm:
             fused = conv_relu if recipe.compiler else device.conv_relu
-            self._eval_model = folded(self.model, DTYPES[recipe.precision], fused if recipe.fuse_relu else None)
+            self._eval_model = fold_batch_norm(
+                self.model, DTYPES[recipe.precision], fused if recipe.fuse_relu else None
+            )
 
         layout: Layout = "rows" if recipe.channels_last and device.kind == "cpu" else "any"
         self._loss = Loss(settings, classes, "planes" if recipe.as_products else layout).to(device.torch_device)
@@ -138,7 +140,7 @@ class Engine:
         self.model.eval()
         self.group.align_buffers(self.model)
         if self._eval_model is not self.model:
-            refresh(self._eval_model, self.model)
+            refresh_folded(self._eval_model, self.model)
         self.device.mark_step()
 
     def backward(self, images: Tensor, labels: Tensor) -> Tensor:

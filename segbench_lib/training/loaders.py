@@ -151,7 +151,7 @@ class WorkerLoader(Loader):
                 sampler=self._order,
                 num_workers=workers,
                 pin_memory=self._recipe.pin_memory,
-                pin_memory_device=self._device.pins_for if self._recipe.pin_memory else "",
+                pin_memory_device=self._device.pin_memory_device if self._recipe.pin_memory else "",
                 persistent_workers=workers > 0,
                 worker_init_fn=_ignore_interrupts,
                 multiprocessing_context=self._device.worker_start if workers else None,

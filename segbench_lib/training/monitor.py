@@ -58,8 +58,8 @@ class Monitor:
     def start_afresh(self) -> None:
         """Count nothing of what the process has come to hold since it opened the device."""
         self._inherited_bytes = self.device.memory().workspace_bytes
-        if self.device.fresh_bytes is not None:
-            self._foreign_bytes = self._held_bytes() - self.device.fresh_bytes
+        if self.device.baseline_bytes is not None:
+            self._foreign_bytes = self._held_bytes() - self.device.baseline_bytes
 
     def go_back_to(self, state: MonitorState) -> None:
         """Forget the energy and the training memory of whatever came after `state`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from segbench_lib.models import examine, first_network, refresh_code, source_digest
+from segbench_lib.models import examine, initial_network, refresh_code, source_digest
 from segbench_lib.params import Params
 from segbench_lib.records.schema import DataInfo, ModelInfo
 from segbench_lib.training.losses import check_loss
@@ -33,13 +33,13 @@ def build_network(params: Params, data: DataInfo, seed: int) -> BuiltNetwork:
     refresh_code(params.model, params.loss)
     source = source_digest(params.model)
     check_loss(params, classes)
-    network, weights_note = first_network(params, classes, seed)
+    network, weights_note = initial_network(params, classes, seed)
     examined = examine(params.model, network, classes, data.crop_height, data.crop_width)
 
     notes = {}
     if weights_note:
         notes["weights"] = weights_note
-    if examined.gives_shares and ":" not in params.loss:
+    if examined.ends_in_softmax and ":" not in params.loss:
         notes["softmax"] = _SOFTMAX
     if examined.idle_parameters:
         notes["idle"] = f"{examined.idle_parameters:,} parameters get no gradient: the loss does not depend on them."

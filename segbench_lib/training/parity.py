@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from segbench_lib.data import draw_scene
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
-from segbench_lib.models import FixedDraws, Segmenter, enlarged, generator_states, seeded
+from segbench_lib.models import FixedDraws, Segmenter, generator_states, seeded, upsample_logits
 from segbench_lib.params import TrainingSettings
 from segbench_lib.records import Parity, Recipe
 from segbench_lib.training.engine import GRAPH_CALLS, Engine
@@ -188,7 +188,7 @@ class ParityCheck:
         mode.start_training(exact)
         with mode.applied(seed):
             before = generator_states()
-            heads = [enlarged(logits, images) for logits in exact.heads(images)]
+            heads = [upsample_logits(logits, images) for logits in exact.heads(images)]
             (loss.of_heads(heads, labels)[0] / loss.mass(labels).sum()).backward()
             parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in exact.parameters()]
             # Fresh running statistics would pass the signal on almost unchanged, and hide a faulty layer.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from segbench_lib.data import Dataset
 from segbench_lib.devices.base import Device
-from segbench_lib.models import first_network
+from segbench_lib.models import initial_network
 from segbench_lib.params import Params
 from segbench_lib.records.cache import code_digest
 from segbench_lib.records.notebooks import TUNE
@@ -62,7 +62,7 @@ class Objective:
 
     def _train(self, params: Params, seed: int, clock: Clock) -> Iterator[Evaluation]:
         classes = len(self.data.classes)
-        network, _ = first_network(params, classes, seed)
+        network, _ = initial_network(params, classes, seed)
         engine = Engine(self._device, network, classes, params, self._recipe)
         weights = class_weights(params.class_weights, self._dataset)
         loop = Loop(engine, self._loader, self._dataset, params, seed, weights)

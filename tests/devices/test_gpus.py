@@ -255,7 +255,11 @@ def test_amds_meter_is_found_by_its_address(card, monkeypatch):
 
 def test_an_intel_card_sums_its_readings_of_power(card, monkeypatch):
     device = card(Xpu, **ARC)
-    assert (device.collectives, str(device.torch_device), device.reference().precision) == ("xccl", "xpu:1", "tf32")
+    assert (device.distributed_backend, str(device.torch_device), device.reference().precision) == (
+        "xccl",
+        "xpu:1",
+        "tf32",
+    )
     assert device.profiler_activities()[-1].name == "XPU"
     with pytest.raises(NoMeter, match="pyzes"):
         device.meter()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from segbench_lib import InputError
 from segbench_lib.devices.base import conv_relu
 from segbench_lib.models.build import build_model, describe
-from segbench_lib.models.fusion import folded, refresh, rewrite
+from segbench_lib.models.fusion import fold_batch_norm, refresh_folded, rewrite
 from segbench_lib.report.study import unet_flops
 
 
@@ -55,7 +55,7 @@ def test_rewrites_keep_outputs_gradients_and_statistics(name, skip_bias, pad, as
     plain = build_model(name, 5, 3).double()
     fast = copy.deepcopy(plain)
     rewrite(fast, skip_bias, pad, as_products)
-    twin = folded(fast, torch.float64, conv_relu)
+    twin = fold_batch_norm(fast, torch.float64, conv_relu)
     generator = torch.Generator().manual_seed(0)
     for _ in range(3):
         images, labels = (
@@ -71,7 +71,7 @@ def test_rewrites_keep_outputs_gradients_and_statistics(name, skip_bias, pad, as
         )
     torch.testing.assert_close(plain.state_dict(), fast.state_dict(), atol=1e-9, rtol=0)
     assert not torch.allclose(twin(images), plain.eval()(images))
-    refresh(twin, fast)
+    refresh_folded(twin, fast)
     for model in (twin, fast.eval()):
         torch.testing.assert_close(model(images), plain(images), atol=1e-9, rtol=0)
 

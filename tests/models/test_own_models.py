@@ -94,7 +94,7 @@ def test_tied_weights_count_once():
 def test_a_last_softmax_is_pointed_out_and_weights_that_a_repeat_replaced_too(cpu, generated, tmp_path):
     result, settings = finished(cpu, generated, tmp_path, model="own_models:with_softmax")
     assert any("ends in a softmax" in note for note in result.notes)
-    assert not examine(MODEL, TwoHeads(4), 4, 32, 32).gives_shares
+    assert not examine(MODEL, TwoHeads(4), 4, 32, 32).ends_in_softmax
     result.test.loss += 0.01  # as a card's earlier try at the same run may have ended
     (earlier := settings.results_folder / "results_earlier.json").write_text(result.model_dump_json())
     with pytest.warns(UserWarning, match="A repeat has replaced"):

@@ -48,7 +48,8 @@ def test_the_documented_surface_is_the_public_one():
     rows = re.findall(
         r"^\| `(segbench_lib[\w.]*)` \| (.*) \|$", (ROOT / "docs" / "architecture.md").read_text(), re.MULTILINE
     )
-    packages = {path.parent.name for path in ROOT.glob("segbench_lib/*/__init__.py")} - {"pipeline"} | {"cli", ""}
+    exporting = [path for path in ROOT.glob("segbench_lib/*/__init__.py") if "__all__" in path.read_text()]
+    packages = {path.parent.name for path in exporting} | {"cli", ""}
     assert {name.partition(".")[2] for name, _ in rows} == packages
     for name, listed in rows:
         assert set(re.findall(r"`(\w+)`", listed)) == set(importlib.import_module(name).__all__), name

@@ -332,7 +332,7 @@ def test_parity_passes_sound_recipes_and_trips_on_a_wrong_kernel(cpu, monkeypatc
         patch.setattr(cpu, "autocast", lambda _: torch.autocast("cpu", torch.bfloat16))
         assert not check.measure(cpu, cpu.reference()).passed
     with monkeypatch.context() as patch:  # a graph that replays old weights
-        patch.setattr("segbench_lib.training.engine.refresh", lambda *_: None)
+        patch.setattr("segbench_lib.training.engine.refresh_folded", lambda *_: None)
         assert not check.measure(cpu, recipes[1]).passed
     monkeypatch.setattr(F, "max_pool2d", F.avg_pool2d)
     assert not any(check.measure(cpu, recipe).passed for recipe in recipes[:2])
