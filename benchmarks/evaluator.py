@@ -20,11 +20,13 @@ from segbench_lib.tuning import importance
 
 
 def evaluator_claims(number: int, trials: int, rule: str = "confirmed", family: str = "flat-4") -> bool:
+    """Say whether a search leaves the default."""
     surface = Surface(family, number)
     return search(surface, number, "bayesian", trials=trials, rule=rule).best != surface.default
 
 
 def report_claims(number: int) -> bool:
+    """Say whether the report of a whole study claims a gain."""
     with (
         tempfile.TemporaryDirectory() as workdir,
         contextlib.redirect_stdout(io.StringIO()),

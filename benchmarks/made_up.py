@@ -8,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
-EPOCH_SAMPLES, BATCH, GIB = 9600, 32, 2**30
+EPOCH_SAMPLES = 9600
+BATCH = 32
+GIB = 2**30
 CLASSES = ["road", "sky", "car"]
 Record = dict[str, Any]
 
 
 @dataclass
 class Card:
+    """A configuration to invent runs of."""
+
     hardware: str
     samples_per_s: float  # of a bare training step
     miou: float = 0.7
@@ -32,13 +36,14 @@ class Card:
 
 
 def records(cards: Sequence[Card], seed: int = 0) -> list[Record]:
-    """A training seed is as lucky on one card as on another, since it fixes the first weights and the batches."""
+    """Invent each card's runs. A seed is as lucky on one card as on another, since it fixes weights and batches."""
     draw = np.random.default_rng(seed)
     luck = draw.normal(0, 0.02, 1 + max(card.seeds for card in cards))
     return [_record(card, number, luck[number], draw) for card in cards for number in range(1, card.seeds + 1)]
 
 
 def write(workdir: Path, made: Sequence[Record], name: str = "quick") -> Path:
+    """Add records to a results folder, and return `workdir`."""
     folder = workdir / "executed" / name
     folder.mkdir(parents=True, exist_ok=True)
     for record in made:
@@ -48,6 +53,7 @@ def write(workdir: Path, made: Sequence[Record], name: str = "quick") -> Path:
 
 
 def change(record: Record, changes: dict[str, Any]) -> Record:
+    """Set fields of a record, each named by a dotted path such as `history.3.load`."""
     for path, value in changes.items():
         *outer, last = (int(key) if key.isdigit() else key for key in path.split("."))
         part: Any = record
@@ -58,13 +64,15 @@ def change(record: Record, changes: dict[str, Any]) -> Record:
 
 
 def _scores(miou: float) -> Record:
-    """Of classes that are equally common and equally confused."""
+    """Return the scores of classes that are equally common and equally confused."""
     recall = 2 * miou / (1 + miou)
     return {"mean_iou": miou, "loss": 1 - miou} | dict.fromkeys(["precision", "recall", "f1", "pixel_accuracy"], recall)
 
 
 def _history(card: Card, rate: float, top_miou: float, draw: np.random.Generator) -> list[Record]:
-    history, elapsed_s = list[Record](), 0.0
+    """Invent the epochs of a run."""
+    history: list[Record] = []
+    elapsed_s = 0.0
     for epoch in range(1, card.epochs + 1):
         train_s = EPOCH_SAMPLES / (rate * card.fed_share) * draw.lognormal(0, 0.005)
         train_s *= card.slow_by if epoch in card.slow_epochs else 1
@@ -78,6 +86,7 @@ def _history(card: Card, rate: float, top_miou: float, draw: np.random.Generator
 
 
 def _probes(rate: float, draw: np.random.Generator) -> list[Record]:
+    """Invent the inference probes of a run."""
     probes = []
     for batch, gain in ((1, 1.5), (BATCH, 3.0)):
         for with_transfer in (False, True):
@@ -89,12 +98,14 @@ def _probes(rate: float, draw: np.random.Generator) -> list[Record]:
 
 
 def _record(card: Card, seed: int, luck: float, draw: np.random.Generator) -> Record:
+    """Invent one run."""
     rate = card.samples_per_s * draw.lognormal(0, card.launch_noise) / (card.slow_by if seed in card.slow_seeds else 1)
     history = _history(card, rate, card.miou + luck + draw.normal(0, 0.005), draw)
     best = max(history, key=lambda epoch: epoch["val"]["mean_iou"])
     wrong = round(1e7 * (1 - best["val"]["recall"]) / 2)
     confusion = np.full((3, 3), wrong) + np.eye(3, dtype=int) * (10**7 - 3 * wrong)
-    train_s, step_ms = sum(epoch["train_s"] for epoch in history), 1e3 * BATCH / rate
+    train_s = sum(epoch["train_s"] for epoch in history)
+    step_ms = 1e3 * BATCH / rate
     parts_s = {"warm_up": 30.0, "steps": train_s, "validation": history[-1]["elapsed_s"] - train_s}
     memory = {"peak_allocated_bytes": 16 * GIB, "average_allocated_bytes": 8 * GIB, "peak_reserved_bytes": 20 * GIB}
     identity = {"device": card.device, "recipe": card.recipe, "seed": seed}

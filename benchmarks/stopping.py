@@ -21,11 +21,12 @@ CASES = [(1.0, 0.01), (1.0, 0.03), (1.0, 0.1), (1.1, 0.01), (1.1, 0.03)]  # the 
 
 
 def as_screening(record: dict[str, Any]) -> dict[str, Any]:
+    """Turn a made-up run into a launch of a screening."""
     return {key: value for key, value in record.items() if key != "test"} | {"format": 1, "purpose": "screening"}
 
 
 def screen(lead: float, noise: float, seed: int) -> tuple[str, int]:
-    """The verdict on training speed where the screening stops, and the rounds that it took."""
+    """Return the verdict on training speed where the screening stops, and the rounds that it took."""
     cards = [
         made_up.Card(name, 500 * gain, seeds=MOST_ROUNDS, epochs=3, launch_noise=noise)
         for name, gain in (("A", lead), ("B", 1.0))

@@ -31,6 +31,8 @@ BEST_EPOCHS = 8
 
 
 class Family(NamedTuple):
+    """A kind of made-up surface."""
+
     grid_points: tuple[int, ...]  # for each of the first so many settings
     irrelevant: int = 0
     shape: str = "bowl"
@@ -50,6 +52,7 @@ FAMILIES = {
 
 
 def data_info(name: str) -> DataInfo:
+    """Describe a dataset that does not exist, which gives a study its key."""
     return DataInfo.model_construct(name=name, origin="generated", fingerprint=name)  # type: ignore[call-arg]
 
 
@@ -123,6 +126,7 @@ class Surface:
         return self.shape == "cliff" and self._shares(settings)["learning_rate"] > self.optimum["learning_rate"] + 0.03
 
     def _shares(self, settings: Mapping[str, Setting]) -> dict[str, float]:
+        """Return where each setting lies in its range, from 0 to 1."""
         shares = {}
         for name, span in self.space.items():
             if "choices" in span:
@@ -134,6 +138,7 @@ class Surface:
         return shares
 
     def _draw(self, draw: random.Random, margin: float = 0.0) -> dict[str, Setting]:
+        """Draw settings, at least `margin` from the ends of their ranges."""
         settings = {}
         for name, span in self.space.items():
             share = draw.uniform(margin, 1 - margin)
@@ -180,6 +185,7 @@ class Table:
             raise TrialFailed("diverged", cpu_s)
 
     def _cost(self, point: tuple[float, ...], mious: list[float]) -> float:
+        """Return a curve's epochs to the target, or the penalised cost of a miss."""
         if not mious or mious[-1] < self.target_miou:
             return self.max_epochs * min(4, (self.target_miou / max([1e-9, *mious])) ** 2)
         before, after = [0, *self._epochs(point)][len(mious) - 1 : len(mious) + 1]
@@ -187,7 +193,7 @@ class Table:
         return before + (after - before) * (self.target_miou - best) / (mious[-1] - best)
 
     def _epochs(self, point: tuple[float, ...]) -> list[float]:
-        """When the validations fell: after whole steps."""
+        """List the epochs at which the validations fell: after whole steps."""
         steps = record_curves.TRAINING_CROPS // point[1]
         times = record_curves.EVALUATIONS_PER_EPOCH
         ends = [math.ceil(steps * part / times) / steps for part in range(1, times + 1)]

@@ -31,18 +31,20 @@ FIRST_FRESH = 4000  # lower numbers served to develop the method
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """A folder for one study. Its trials stay in memory, since their files would take as long as the search."""
+    """Give a folder for one study, whose trials stay in memory."""
     with tempfile.TemporaryDirectory() as workdir, patch("segbench_lib.tuning.search.TrialStore", MemoryStore):
         yield Path(workdir)
 
 
 def new_search(problem: Problem, number: int, workdir: Path, **tune: Any) -> tuning.Search:
+    """Set up the study of one problem."""
     section = {"space": problem.space, "seed": number % 1000, "max_epochs": problem.max_epochs, "trials": MOST_TRIALS}
     values = {"workdir": workdir, "target_miou": problem.target_miou, "tune": section | tune, **problem.default}
     return tuning.Search(problem, params.Params.model_validate(values))
 
 
 def search(problem: Problem, number: int, strategy: str, **tune: Any) -> Strategy:
+    """Run one of segbench's strategies."""
     with scratch() as workdir:
         found = new_search(problem, number, workdir, strategies=[strategy], **tune).run(strategy)
     assert found
@@ -50,7 +52,7 @@ def search(problem: Problem, number: int, strategy: str, **tune: Any) -> Strateg
 
 
 def optuna_search(problem: Problem, number: int, sampler: str, device_hours: float) -> Strategy:
-    """Optuna as its manual has it: a sampler, the median pruner and the best trial, here on the log cost."""
+    """Run Optuna as its manual has it: a sampler, the median pruner and the best trial, here on the log cost."""
     study = optuna.create_study(sampler=SAMPLERS[sampler](seed=number), pruner=optuna.pruners.MedianPruner())
     tried: list[dict[str, Setting]] = []
     spent_s = 0.0
@@ -68,6 +70,7 @@ def optuna_search(problem: Problem, number: int, sampler: str, device_hours: flo
 
 
 def suggest(trial: optuna.Trial, name: str, span: Any) -> Setting:
+    """Ask Optuna for one setting."""
     if choices := span if isinstance(span, list) else span.get("choices"):
         if isinstance(choices[0], str):
             return str(trial.suggest_categorical(name, choices))
@@ -76,7 +79,7 @@ def suggest(trial: optuna.Trial, name: str, span: Any) -> Setting:
 
 
 def train(problem: Problem, trial: optuna.Trial, settings: dict[str, Setting], seed: int) -> tuple[float | None, float]:
-    """The cost, as segbench counts it, or None if pruned; and the device time."""
+    """Return a trial's cost as segbench counts it, or None if it is pruned; and its device time."""
     best = before = 0.0
     try:
         for step, now in enumerate(problem({"epochs": problem.max_epochs, **settings}, seed)):
@@ -93,6 +96,7 @@ def train(problem: Problem, trial: optuna.Trial, settings: dict[str, Setting], s
 
 
 def compare(family: str, number: int, rivals: list[str]) -> list[dict[str, Any]]:
+    """Run every strategy on one problem, and return a row for each."""
     problem = Table(number) if family == "real" else Surface(family, number)
     grid = search(problem, number, "grid")
     found = {("default", "none"): Strategy(trials=[], device_hours=0, best=problem.default), ("grid", "all"): grid}
@@ -118,11 +122,13 @@ def compare(family: str, number: int, rivals: list[str]) -> list[dict[str, Any]]
 
 
 def with_interval(values: pd.Series) -> str:
+    """Format a mean with its 95% interval."""
     margin = stats.t.ppf(0.975, len(values) - 1) * values.sem()
     return f"{values.mean():.1f} ± {margin:.1f}"
 
 
 def show(searches: pd.DataFrame) -> None:
+    """Print the table of one family."""
     excess = searches.pivot(index=["family", "number"], columns="strategy", values="excess")
     excess["tenth less grid"] = excess["bayesian, tenth"] - excess["grid, all"]
     excess["fifth less half of random"] = excess["bayesian, fifth"] - excess["random, fifth"] / 2

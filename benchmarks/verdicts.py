@@ -16,11 +16,12 @@ from scipy.stats import binomtest
 from segbench_lib import analysis
 
 SPEED = ["training_speed", "time_to_target", "inference_speed", "latency"]
-MOST_FALSE, LEAST_FOUND = 0.05, 0.9
+MOST_FALSE = 0.05
+LEAST_FOUND = 0.9
 
 
 def winners(cards: list[Card], seed: int) -> dict[str, str]:
-    """The winning hardware of each question of speed that has one."""
+    """Return the winning hardware of each question of speed that has one."""
     with tempfile.TemporaryDirectory() as folder:
         verdicts = analysis.load("quick", made_up.write(Path(folder), made_up.records(cards, seed))).verdicts
     won = verdicts[(verdicts.outcome == "winner") & verdicts.question.isin(SPEED)]
@@ -28,6 +29,7 @@ def winners(cards: list[Card], seed: int) -> dict[str, str]:
 
 
 def say(case: str, count: int, reports: int) -> float:
+    """Print a share of the reports with its interval, and return it."""
     low, high = binomtest(count, reports).proportion_ci()
     print(f"{case}: {count / reports:.1%} (95% interval {low:.1%} to {high:.1%})", flush=True)
     return count / reports
@@ -36,7 +38,9 @@ def say(case: str, count: int, reports: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reports", type=int, default=200, help="for each case")
-    reports, seeds, is_met = parser.parse_args().reports, itertools.count(), True
+    reports = parser.parse_args().reports
+    seeds = itertools.count()
+    is_met = True
     for noise, lasting, runs in itertools.product((0.01, 0.03), (0.0, 0.02), (3, 5)):
         cards = [Card(name, 400 * by, seeds=runs, launch_noise=noise) for name, by in (("A", 1 + lasting), ("B", 1))]
         false = sum(bool(winners(cards, next(seeds))) for _ in range(reports))

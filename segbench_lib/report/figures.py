@@ -75,9 +75,8 @@ def legend(handles: Mapping[str, Any]) -> Figure:
     columns = 2 if max(map(len, labels)) <= 20 else 1
     rows = math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
     drawn = Figure((WIDTH_IN, 0.1 + 0.175 * rows))
-    drawn.legend(
-        handles.values(), labels, loc="upper center", ncols=columns, handlelength=3, borderaxespad=0, fontsize=SMALL_PT
-    )
+    spacing = {"handlelength": 3, "borderaxespad": 0, "fontsize": SMALL_PT}
+    drawn.legend(list(handles.values()), labels, loc="upper center", ncols=columns, **spacing)
     return drawn
 
 

@@ -29,13 +29,13 @@ from segbench_lib.records import Failure, import_files, read_folder
         ({"environment.machine": "lab"}, "lab: Ash, tuned"),
     ],
 )
-def test_whatever_differs_makes_another_entrant(tmp_path, changes, entrant):
+def test_whatever_differs_makes_another_configuration(tmp_path, changes, entrant):
     evidence = load(tmp_path, records([Card("Ash", 140, changes=changes), Card("Ash", 100)]))
     found = verdict(evidence, "training_speed")
     assert (found.leaders, found.ratio) == ([entrant], pytest.approx(1.4, 0.02))
 
 
-def test_a_release_that_measures_alike_is_the_same_entrant(tmp_path):
+def test_a_release_that_measures_alike_is_the_same_configuration(tmp_path):
     changes = {"environment.versions.segbench": "9", "environment.commit": "f00", "recipe.label": "renamed"}
     assert load(tmp_path, records([Card("Ash", 100, changes=changes), Card("Ash", 100)])).results.entrant.nunique() == 1
 
@@ -46,7 +46,7 @@ def test_other_hosts_and_precisions_get_a_caution(tmp_path):
     assert "made up with 64 cores" in page and "Ash, tuned used bf16 and Elm, tuned used fp16" in page
 
 
-def test_a_baseline_leaves_the_contest_and_shows_what_changed(tmp_path):
+def test_a_baseline_leaves_the_comparison_and_shows_what_changed(tmp_path):
     made_up.write(tmp_path, records([Card("Ash", 1000)]), "quick/baseline/old")
     evidence = load(tmp_path, records([Card("Ash", 500, changes={"environment.driver": "2"}), Card("Elm", 700)]))
     assert verdict(evidence, "training_speed").leaders == ["Elm, tuned"]

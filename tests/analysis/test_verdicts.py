@@ -309,7 +309,7 @@ def test_a_machine_without_a_price_is_valued_against_its_rivals_best_recipe(tmp_
     assert "Yew, tuned is worth up to 3.00 USD an hour, if Elm, tuned costs 2.00" in page
 
 
-def test_the_rerun_that_is_advised_is_of_the_entrant_that_was_slowed_most(tmp_path):
+def test_the_rerun_that_is_advised_is_of_the_configuration_that_was_slowed_most(tmp_path):
     busy = Card("Ash", 800, slow_epochs=range(5, 21), slow_by=3, changes={"history.9.load": BUSY})
     found = verdict(load(tmp_path, records([busy, Card("Elm", 400, slow_seeds=[2], slow_by=1.5)])), "training_speed")
     assert (found.first, found.blocked_by) == ("Elm, tuned", "disturbed") and "Run Ash again" in found.next_step
