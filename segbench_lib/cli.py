@@ -88,11 +88,11 @@ def _import(arguments: argparse.Namespace) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    from segbench_lib import data
+    from segbench_lib.data.inspection import format_inspection, inspect
 
     with contextlib.redirect_stdout(sys.stderr):  # Kaggle's client prints
-        found = data.inspect(_settings(arguments))
-    print(json.dumps(found, indent=1) if arguments.json else data.format_inspection(found))
+        found = inspect(_settings(arguments))
+    print(json.dumps(found, indent=1) if arguments.json else format_inspection(found))
     return 0
 
 

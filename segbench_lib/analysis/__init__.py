@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from segbench_lib.interrupts import spare_imports
 
 if TYPE_CHECKING:
-    from segbench_lib.analysis.evidence import is_settled, load
+    from segbench_lib.analysis.evidence import load
     from segbench_lib.report.figures import figure, panel
     from segbench_lib.report.live import show, show_curves, show_predictions, show_sweep, show_tuning
     from segbench_lib.report.plots import bars, looks
@@ -60,7 +60,7 @@ def __getattr__(name: str) -> Any:
     A training kernel only calls `show` and its like. It must not load pandas, scipy or matplotlib: a vendor's
     environment may lack them, and they would count in its measured memory and start-up time.
     """
-    for path in _MODULES if name in [*__all__, "is_settled"] else ():
+    for path in _MODULES if name in __all__ else ():
         module = import_module(f"segbench_lib.{path}")
         if hasattr(module, name):
             return getattr(module, name)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from segbench_lib.analysis.stats import Interval, paired_difference
-from segbench_lib.records import derived_target
+from segbench_lib.records.tuning import derived_target
 
 LONE_MIOU_SD = 0.03  # assumed of one seed's mIoU, where there is no second to measure it by
 TARGET_SHARES = (0.8, 0.85, 0.9, 0.95, 1.0)  # one threshold on the plateau of a curve is mostly noise

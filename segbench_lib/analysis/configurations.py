@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from segbench_lib.analysis.tables import MEASURING_DEFAULTS, TRAINING_DEFAULTS, Row
-from segbench_lib.records import PACE_FREE_SETTINGS
+from segbench_lib.records.cache import PACE_FREE_SETTINGS
 
 # `accumulate` is how a card copes with the batch, so it tells configurations apart and not experiments.
 EXPERIMENT = ["is_screening", "data", "parameters", "classes", "crop_height", "crop_width"]

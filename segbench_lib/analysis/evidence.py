@@ -15,8 +15,13 @@ from segbench_lib.analysis.pooling import RunFlags, summarise
 from segbench_lib.analysis.verdicts import Judge
 from segbench_lib.errors import InputError, some, suggest
 from segbench_lib.files import project_folder
-from segbench_lib.params import HardwareTable, Params, explain, read_hardware
-from segbench_lib.records import Contents, Measured, SweepRecord, TuningRecord, is_baseline, read_folder, record_files
+from segbench_lib.params import Params
+from segbench_lib.params.hardware import HardwareTable, read_hardware
+from segbench_lib.params.profiles import explain
+from segbench_lib.records.schema import Measured
+from segbench_lib.records.store import Contents, is_baseline, read_folder, record_files
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
 
 TABLES = ["results", "epochs", "classes", "latencies", "cameras", "sweep_points", "trials"]
 TABLES += ["verdicts", "choices", "history"]

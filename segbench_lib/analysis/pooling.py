@@ -11,7 +11,7 @@ import pandas as pd
 from segbench_lib.analysis import stats
 from segbench_lib.analysis.configurations import grouped
 from segbench_lib.analysis.tables import CAMERA_SETTINGS, GROUP_OF, Row
-from segbench_lib.records import LEAST_QUERIES
+from segbench_lib.records.method import LEAST_QUERIES
 
 # Speeds are compared as ratios, so their centre is the geometric mean.
 GEOMETRIC_GROUPS = ("throughput", "step", "inference", "warm_up")

@@ -10,8 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segbench_lib.params import HardwareTable, MeasuringSettings, TrainingSettings
-from segbench_lib.records import Environment, Latency, Load, Measured, Result, SweepRecord, TuningRecord, same_method
+from segbench_lib.params.hardware import HardwareTable
+from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
+from segbench_lib.records.cache import same_method
+from segbench_lib.records.schema import Environment, Latency, Load, Measured, Result
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
 
 GIB = 2**30
 Row = dict[str, Any]

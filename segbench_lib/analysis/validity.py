@@ -11,7 +11,7 @@ import pandas as pd
 
 from segbench_lib.analysis.best_case import HOST_BOUND_BELOW, is_quiet
 from segbench_lib.analysis.tables import GIB, GROUPS
-from segbench_lib.records import TIMER_SLACK
+from segbench_lib.records.method import TIMER_SLACK
 
 UNWITNESSED_BELOW = 0.1  # timed steps that cover less of an epoch cannot be confirmed by its wall time
 UNSTEADY_FROM = 1.1

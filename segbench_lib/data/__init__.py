@@ -17,20 +17,15 @@ Around them:
     pictures.py, masks.py, classes.py    picture files, masks in memory, and well-known class lists
 """
 
-from segbench_lib.data.classes import IGNORE
-from segbench_lib.data.dataset import FILE_NAME, Dataset, open_dataset
+from segbench_lib.data.dataset import Dataset, open_dataset
 from segbench_lib.data.detect.layout import find_pairs
-from segbench_lib.data.inspection import format_inspection, inspect
-from segbench_lib.data.pictures import BadFile, read_header
-from segbench_lib.data.png_crops import PngCrops, export_crops
-from segbench_lib.data.preparation import POINTER, prepare, register, registered
-from segbench_lib.data.read import read_image
+from segbench_lib.data.inspection import inspect
+from segbench_lib.data.png_crops import export_crops
+from segbench_lib.data.preparation import prepare, register
 from segbench_lib.data.show import show_balance, show_leakage, show_samples
-from segbench_lib.data.sources import check_exists, locate
-from segbench_lib.data.spec import Window
-from segbench_lib.data.splits import HELD_OUT, split
+from segbench_lib.data.sources import locate
+from segbench_lib.data.splits import split
 from segbench_lib.data.store import build_store
-from segbench_lib.data.synthetic import draw_scene
 
 __all__ = [
     "Dataset",

@@ -8,7 +8,8 @@ from PIL import Image
 from segbench_lib.data.classes import IGNORE
 from segbench_lib.data.store import FrameStore
 from segbench_lib.errors import InputError
-from segbench_lib.records import DataInfo, Stored, read_record
+from segbench_lib.records.schema import DataInfo, Stored
+from segbench_lib.records.store import read_record
 
 SPLITS_FORMAT = 1
 FILE_NAME = "dataset_splits.json"

@@ -8,7 +8,7 @@ import numpy as np
 
 from segbench_lib.data.dataset import Splits
 from segbench_lib.data.store import THUMBNAIL_HEIGHT, THUMBNAIL_WIDTH, FrameStore
-from segbench_lib.records import Leakage
+from segbench_lib.records.schema import Leakage
 
 # Root-mean-square difference of two thumbnails, out of 255. In CARLA drives, consecutive frames
 # differ by 1 to 15 and frames five apart by about 25.

@@ -8,7 +8,7 @@ from segbench_lib.data.splits import split
 from segbench_lib.data.store import READER_VERSION, build_store
 from segbench_lib.errors import InputError
 from segbench_lib.files import read_json, write_json
-from segbench_lib.params import DataSettings, Params
+from segbench_lib.params.schema import DataSettings, Params
 
 POINTER = "dataset.json"
 

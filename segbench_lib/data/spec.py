@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from segbench_lib.data.classes import Tag
 from segbench_lib.data.masks import Mask, MaskValue, Size
 from segbench_lib.errors import some
-from segbench_lib.records import ClassInfo
+from segbench_lib.records.schema import ClassInfo
 
 SPLITS = ("train", "val", "test")
 Files = list[PurePath]  # relative to the dataset's folder

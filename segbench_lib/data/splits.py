@@ -16,8 +16,8 @@ from segbench_lib.data.spec import SPLITS
 from segbench_lib.data.store import PAGE, Frame, FrameStore
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import digest, write_json
-from segbench_lib.params import DataSettings, Params
-from segbench_lib.records import DataInfo
+from segbench_lib.params.schema import DataSettings, Params
+from segbench_lib.records.schema import DataInfo
 
 HELD_OUT = 0.15  # of the frames, for validation and again for test
 NEAR_DUPLICATE_LIMIT = 0.1  # split=auto turns to sequences when more test frames than this have a twin in training

@@ -22,8 +22,9 @@ from segbench_lib.data.read import map_files, read_frame, resize_labels, to_clas
 from segbench_lib.data.spec import FrameSpec, Layout, Spec
 from segbench_lib.errors import InputError, NewerFormat
 from segbench_lib.files import digest, write_json
-from segbench_lib.params import DataSettings, Params
-from segbench_lib.records import ClassInfo, Stored, read_record
+from segbench_lib.params.schema import DataSettings, Params
+from segbench_lib.records.schema import ClassInfo, Stored
+from segbench_lib.records.store import read_record
 
 STORE_FORMAT = 1
 READER_VERSION = 4  # raise it when the same files would now be read differently

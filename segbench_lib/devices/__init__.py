@@ -7,6 +7,6 @@ gpu                 what cuda, rocm and xpu share
 cuda, rocm, xpu     back ends
 """
 
-from segbench_lib.devices.registry import BACKENDS, find, open_device
+from segbench_lib.devices.registry import open_device
 
 __all__ = ["open_device"]

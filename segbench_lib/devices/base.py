@@ -14,8 +14,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from segbench_lib.params import TrainingSettings
-from segbench_lib.records import Precision, Recipe
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records.schema import Precision, Recipe
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _OWN_CACHE = "segbench-compiled-"

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from segbench_lib.devices.base import Availability, Device, MemoryUse, conv_relu, local_rank, tool_output
 from segbench_lib.host import core_count
-from segbench_lib.records import STOCK, Recipe
+from segbench_lib.records.method import STOCK
+from segbench_lib.records.schema import Recipe
 
 
 class Cpu(Device):

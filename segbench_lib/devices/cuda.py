@@ -11,8 +11,8 @@ from torch import Tensor
 
 from segbench_lib.devices.base import Availability, Meter, NoMeter, conv_relu, tool_output
 from segbench_lib.devices.gpu import Gpu
-from segbench_lib.params import CARD_SLICE
-from segbench_lib.records import Precision, Recipe
+from segbench_lib.params.hardware import CARD_SLICE
+from segbench_lib.records.schema import Precision, Recipe
 
 # NVML's reasons for a lowered clock: power cap, hardware slow-down, both thermal limits and the power brake.
 _THROTTLE_BITS = 0x04 | 0x08 | 0x20 | 0x40 | 0x80

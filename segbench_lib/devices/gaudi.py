@@ -25,8 +25,9 @@ from segbench_lib.devices.base import (
     tool_output,
 )
 from segbench_lib.errors import InputError
-from segbench_lib.params import TrainingSettings
-from segbench_lib.records import STOCK, Recipe
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records.method import STOCK
+from segbench_lib.records.schema import Recipe
 
 _BRIDGE = "habana_frameworks.torch"
 _PCI_VENDOR = 0x1DA3

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from segbench_lib.devices.base import Availability, Device, MemoryUse, is_on_pci_bus, local_rank
-from segbench_lib.records import STOCK, Precision, Recipe
+from segbench_lib.records.method import STOCK
+from segbench_lib.records.schema import Precision, Recipe
 
 _NO_POOL = (0, 0)
 

@@ -9,7 +9,7 @@ import torch
 
 from segbench_lib.devices.base import Meter, NoMeter, tool_output
 from segbench_lib.devices.cuda import TorchCudaGpu
-from segbench_lib.records import Precision, Recipe
+from segbench_lib.records.schema import Precision, Recipe
 
 _WITH_TF32 = ("gfx94", "gfx95")
 _WITHOUT_BF16 = ("gfx900", "gfx906", "gfx10")

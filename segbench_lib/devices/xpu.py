@@ -7,7 +7,7 @@ import torch
 
 from segbench_lib.devices.base import Meter, NoMeter, tool_output
 from segbench_lib.devices.gpu import Gpu
-from segbench_lib.records import Precision, Recipe
+from segbench_lib.records.schema import Precision, Recipe
 
 
 class Xpu(Gpu):

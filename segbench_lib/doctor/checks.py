@@ -15,7 +15,8 @@ from segbench_lib.data import Dataset, prepare
 from segbench_lib.devices.base import Device, NoMeter
 from segbench_lib.models import build_model
 from segbench_lib.params import Params
-from segbench_lib.records import STUDY_CLASSES, TIMER_SLACK, Recipe
+from segbench_lib.records.method import STUDY_CLASSES, TIMER_SLACK
+from segbench_lib.records.schema import Recipe
 from segbench_lib.training import probes
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.engine import Engine

@@ -9,11 +9,6 @@ fusion              rewrites a UNet to run faster and compute the same
 randomness          seeds, and random draws that are the same on every device
 """
 
-from segbench_lib.models.build import build_model, describe, examine, initial_network
-from segbench_lib.models.fusion import can_rewrite, fold_batch_norm, refresh_folded, rewrite
-from segbench_lib.models.pretrained import weights_file
-from segbench_lib.models.randomness import FixedDraws, generator_states, seed_all, seeded
-from segbench_lib.models.segmenter import Segmenter, upsample_logits
-from segbench_lib.models.user_code import import_function, refresh_code, source_digest
+from segbench_lib.models.build import build_model
 
 __all__ = ["build_model"]

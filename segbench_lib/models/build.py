@@ -20,8 +20,8 @@ from segbench_lib.models.segformer import SegFormer
 from segbench_lib.models.segmenter import Segmenter
 from segbench_lib.models.unet import UNet, UNetPlusPlus
 from segbench_lib.models.user_code import import_function
-from segbench_lib.params import TrainingSettings
-from segbench_lib.records import ModelInfo
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records.schema import ModelInfo
 
 _BUILT_IN: dict[str, Callable[..., nn.Module]] = {"unet": UNet, "unetpp": UNetPlusPlus, "segformer": SegFormer}
 

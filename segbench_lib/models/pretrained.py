@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import users_path
-from segbench_lib.params import HUB, HUB_NAME
+from segbench_lib.params.types import HUB, HUB_NAME
 
 _HUB_FILE = "model.safetensors"
 _WEIGHTS_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "net")  # where checkpoints keep the weights

@@ -11,7 +11,7 @@ import psutil
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import digest, project_folder
-from segbench_lib.records import model_files
+from segbench_lib.records.model_code import model_files
 
 _WHERE_MODULES_LIE = "The module must lie in the current folder or on PYTHONPATH."
 _DATE_SLACK_S = 0.05

@@ -3,20 +3,14 @@
 from typing import Any
 
 from segbench_lib.errors import SegbenchError, some
-from segbench_lib.params import DataSettings, Params
+from segbench_lib.params.schema import DataSettings, Params
 from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.pipeline.environments import ask
-from segbench_lib.records import (
-    CacheKey,
-    Environment,
-    OpenedFiles,
-    Result,
-    SweepRecord,
-    TuningRecord,
-    editing_notes,
-    read_notes,
-    same_method,
-)
+from segbench_lib.records.cache import CacheKey, editing_notes, read_notes, same_method
+from segbench_lib.records.model_code import OpenedFiles
+from segbench_lib.records.schema import Environment, Result
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
 
 Record = Result | SweepRecord | TuningRecord
 _DATA_SETTINGS = DataSettings.model_fields.keys() - {"crop_height", "crop_width"}  # a sweep's key holds these two

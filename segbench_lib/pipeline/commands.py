@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from segbench_lib.data import check_exists
+from segbench_lib.data.sources import check_exists
 from segbench_lib.errors import InputError
 from segbench_lib.files import locked
 from segbench_lib.params import Params

@@ -9,17 +9,11 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeFloat
 
-from segbench_lib.params import Params, grid_points, swept_batch_sizes, swept_crops, trial_epochs
-from segbench_lib.records import (
-    LEAST_QUERIES,
-    MOST_QUERIES,
-    RESIDENT_SHARE,
-    WARM_UP_QUERIES,
-    Launch,
-    Planning,
-    Stored,
-    read_if_sound,
-)
+from segbench_lib.params import Params
+from segbench_lib.params.derived import grid_points, swept_batch_sizes, swept_crops, trial_epochs
+from segbench_lib.records.method import LEAST_QUERIES, MOST_QUERIES, RESIDENT_SHARE, WARM_UP_QUERIES
+from segbench_lib.records.schema import Launch, Planning, Stored
+from segbench_lib.records.store import read_if_sound
 
 _CANDIDATES = 4
 _SWEEP_CHANGES = 7  # of precision, layout and so on

@@ -10,25 +10,21 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.data import HELD_OUT, Dataset, find_pairs, locate, prepare, registered
+from segbench_lib.data import Dataset, find_pairs, locate, prepare
+from segbench_lib.data.preparation import registered
+from segbench_lib.data.splits import HELD_OUT
 from segbench_lib.errors import InputError, some
-from segbench_lib.params import Params, read_hardware
+from segbench_lib.params import Params
+from segbench_lib.params.hardware import read_hardware
 from segbench_lib.pipeline import changes, reruns
 from segbench_lib.pipeline.discovery import Devices
 from segbench_lib.pipeline.estimate import DataSize, Estimate, Overheads, crops_at_once, read_overheads, screenings
 from segbench_lib.pipeline.plan import plan, tuning_devices
-from segbench_lib.records import (
-    STUDY_CLASSES,
-    TRAIN,
-    Failure,
-    Launch,
-    checkpoints_id,
-    device_slug,
-    read_if_sound,
-    run_key,
-    screen_key,
-    screen_name,
-)
+from segbench_lib.records.cache import run_key, screen_key
+from segbench_lib.records.method import STUDY_CLASSES
+from segbench_lib.records.notebooks import TRAIN
+from segbench_lib.records.schema import Failure, Launch
+from segbench_lib.records.store import checkpoints_id, device_slug, read_if_sound, screen_name
 from segbench_lib.units import duration, number, plural
 
 FORECAST_FORMAT = 1

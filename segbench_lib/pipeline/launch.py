@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.data import Dataset, registered
+from segbench_lib.data import Dataset
+from segbench_lib.data.preparation import registered
 from segbench_lib.errors import RunError, SegbenchError
 from segbench_lib.params import Params
 from segbench_lib.params.saved import settings_file

@@ -25,29 +25,21 @@ from segbench_lib.pipeline.changes import (
 from segbench_lib.pipeline.discovery import Devices, FoundDevice
 from segbench_lib.pipeline.plan import PlannedRun, plan
 from segbench_lib.pipeline.result_cache import CachedResult, ResultCache, name_in, retimings
-from segbench_lib.records import (
-    STUDY_CLASSES,
-    SWEEP,
-    TRAIN,
-    TUNE,
-    CacheKey,
-    Failure,
-    Launch,
-    Result,
-    SweepRecord,
-    TuningRecord,
+from segbench_lib.records.cache import CacheKey, read_notes, run_cache_key, sweep_cache_key, tuning_cache_key
+from segbench_lib.records.method import STUDY_CLASSES
+from segbench_lib.records.notebooks import SWEEP, TRAIN, TUNE
+from segbench_lib.records.schema import Failure, Launch, Result
+from segbench_lib.records.store import (
     candidates_file,
     device_slug,
     new_superseded,
     read_if_sound,
-    read_notes,
-    run_cache_key,
     run_name,
     screen_name,
     set_aside,
-    sweep_cache_key,
-    tuning_cache_key,
 )
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
 from segbench_lib.units import plural
 
 

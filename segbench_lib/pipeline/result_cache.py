@@ -7,9 +7,8 @@ from pathlib import Path
 from segbench_lib.errors import some
 from segbench_lib.files import digest
 from segbench_lib.pipeline.changes import Facts, differences, facts_of, finished_at, is_complete
-from segbench_lib.records import (
-    Result,
-    SweepRecord,
+from segbench_lib.records.schema import Result
+from segbench_lib.records.store import (
     candidates_file,
     checkpoints_id_of,
     device_slug,
@@ -17,6 +16,7 @@ from segbench_lib.records import (
     read_if_sound,
     set_aside,
 )
+from segbench_lib.records.sweep import SweepRecord
 
 _REDONE = "-redone"
 _NAMING_FACTS = ("the hardware", "torch")

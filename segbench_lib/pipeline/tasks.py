@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from segbench_lib.data import POINTER, registered
+from segbench_lib.data.preparation import POINTER, registered
 from segbench_lib.errors import DeviceLost, KernelDied, SegbenchError
 from segbench_lib.params import Params
 from segbench_lib.pipeline import reruns, retime

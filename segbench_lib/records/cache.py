@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from segbench_lib.files import digest, from_project, locked, project_folder, write_json
-from segbench_lib.params import MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params.schema import MeasuringSettings, Params, TrainingSettings
 from segbench_lib.records.model_code import OpenedFiles, file_digest, model_files, with_loss
 from segbench_lib.records.notebooks import SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.records.redact import map_texts

@@ -11,18 +11,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import digest, read_bytes, write_bytes
-from segbench_lib.params import (
-    IMPORTED_TABLE,
-    HardwareTable,
-    MachineName,
-    Params,
-    explain,
-    load,
-    parse_yaml,
-    read_yaml,
-    saved_settings,
-    settings_file,
-)
+from segbench_lib.params import Params, load
+from segbench_lib.params.hardware import HardwareTable
+from segbench_lib.params.profiles import IMPORTED_TABLE, explain
+from segbench_lib.params.saved import saved_settings, settings_file
+from segbench_lib.params.types import MachineName
+from segbench_lib.params.yaml_text import parse_yaml, read_yaml
 from segbench_lib.records.published import PublishedRun
 from segbench_lib.records.schema import Failure, Launch, Measured, Result, Stored
 from segbench_lib.records.share import PRIVATE, Bundle, unpack_bundle

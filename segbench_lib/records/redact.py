@@ -13,7 +13,8 @@ from typing import Any
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import PACKAGE, project_folder
-from segbench_lib.params import Params, load, saved_settings
+from segbench_lib.params import Params, load
+from segbench_lib.params.saved import saved_settings
 from segbench_lib.records.notebooks import PARTS_TYPE
 
 _SECRET_NAME = re.compile(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from typing_extensions import Self
 
-from segbench_lib.params import MeasuringSettings, TrainingSettings
+from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
 from segbench_lib.records.method import MISSED_SHARE, STOCK
 
 RESULT_FORMAT = 2

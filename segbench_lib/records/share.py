@@ -15,15 +15,11 @@ import yaml
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import MAX_TEXT_BYTES, check_format, read_bytes
-from segbench_lib.params import (
-    MAX_FILE_BYTES,
-    HardwareTable,
-    MeasuringSettings,
-    Params,
-    TrainingSettings,
-    load,
-    saved_settings,
-)
+from segbench_lib.params import Params, load
+from segbench_lib.params.hardware import HardwareTable
+from segbench_lib.params.saved import saved_settings
+from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
+from segbench_lib.params.yaml_text import MAX_FILE_BYTES
 from segbench_lib.records.redact import map_texts
 from segbench_lib.records.schema import Result
 from segbench_lib.records.store import Contents

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.data import POINTER, registered
+from segbench_lib.data.preparation import POINTER, registered
 from segbench_lib.errors import InputError, RunError, SegbenchError
 from segbench_lib.files import project_folder, write_json
 from segbench_lib.params import Params

@@ -7,7 +7,7 @@ from typing import Any
 
 from bs4 import BeautifulSoup
 
-from segbench_lib.records import PARTS_TYPE
+from segbench_lib.records.notebooks import PARTS_TYPE
 
 
 def assemble(cells: list[dict[str, Any]], folder: Path) -> tuple[BeautifulSoup, str]:

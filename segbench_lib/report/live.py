@@ -13,7 +13,8 @@ from typing import Any
 from PIL import Image
 from pydantic import BaseModel
 
-from segbench_lib.records import Epoch, Measured, Part, Result, SweepRecord
+from segbench_lib.records.schema import Epoch, Measured, Result
+from segbench_lib.records.sweep import Part, SweepRecord
 from segbench_lib.report.markup import PHRASES, Html, data_uri, fill, svg_figure
 from segbench_lib.report.tables import table
 

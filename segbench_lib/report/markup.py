@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from segbench_lib.analysis import advice
 from segbench_lib.errors import InputError, some
-from segbench_lib.records import PARTS_TYPE
+from segbench_lib.records.notebooks import PARTS_TYPE
 from segbench_lib.units import duration, number, plural
 
 HERE = Path(__file__).parent

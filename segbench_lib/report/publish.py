@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segbench_lib.files import read_json, write_bytes
-from segbench_lib.records import PARTS_TYPE
+from segbench_lib.records.notebooks import PARTS_TYPE
 from segbench_lib.report.html import assemble, to_html
 from segbench_lib.report.pdf import to_pdf
 

@@ -17,15 +17,10 @@ from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.pooling import summarise, summarise_cameras
 from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.verdicts import is_small
-from segbench_lib.records import (
-    Failure,
-    Measured,
-    SweepRecord,
-    TuningRecord,
-    fastest_stock,
-    pack_bundle,
-    shared_settings,
-)
+from segbench_lib.records.schema import Failure, Measured, fastest_stock
+from segbench_lib.records.share import pack_bundle, shared_settings
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
 from segbench_lib.report import plots
 from segbench_lib.report.layout import render
 from segbench_lib.report.live import prediction_figure

@@ -7,8 +7,8 @@ from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.pooling import RunFlags
 from segbench_lib.analysis.tables import Row, frame
 from segbench_lib.analysis.validity import check_runs
-from segbench_lib.params import HardwareTable
-from segbench_lib.records import PublishedRun
+from segbench_lib.params.hardware import HardwareTable
+from segbench_lib.records.published import PublishedRun
 from segbench_lib.report import figures, plots
 from segbench_lib.report.layout import render
 from segbench_lib.report.markup import Html, read_yaml

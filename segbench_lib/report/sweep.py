@@ -10,7 +10,7 @@ from segbench_lib.analysis import stats, tables
 from segbench_lib.analysis.configurations import name_setups
 from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.tables import Row
-from segbench_lib.records import Part, SweepRecord
+from segbench_lib.records.sweep import Part, SweepRecord
 from segbench_lib.report.figures import INK, line_legend, panel, styles
 from segbench_lib.report.layout import render
 from segbench_lib.report.markup import Html

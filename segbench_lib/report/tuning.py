@@ -14,19 +14,9 @@ from segbench_lib.analysis import tables
 from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.stats import Interval
 from segbench_lib.analysis.tables import Row
-from segbench_lib.params import HardwareTable, Price
-from segbench_lib.records import (
-    Strategy,
-    Trial,
-    TuningRecord,
-    disturbed,
-    gain,
-    gain_over_default,
-    is_shown,
-    misses,
-    pick_winner,
-    typical_cost,
-)
+from segbench_lib.params.hardware import HardwareTable, Price
+from segbench_lib.records.trials import disturbed, gain, gain_over_default, is_shown, misses, pick_winner, typical_cost
+from segbench_lib.records.tuning import Strategy, Trial, TuningRecord
 from segbench_lib.report.figures import INK, line_legend, panel, styles
 from segbench_lib.report.layout import render
 from segbench_lib.report.markup import Html, words

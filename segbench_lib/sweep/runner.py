@@ -9,7 +9,7 @@ from segbench_lib.devices.base import Device
 from segbench_lib.errors import DeviceLost, InputError, suggest
 from segbench_lib.files import digest, write_json
 from segbench_lib.interrupts import explain_interrupt, uninterrupted
-from segbench_lib.models import refresh_code
+from segbench_lib.models.user_code import refresh_code
 from segbench_lib.params import Params
 from segbench_lib.records.cache import code_digest, sweep_key
 from segbench_lib.records.method import STUDY_CLASSES

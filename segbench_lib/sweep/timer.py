@@ -11,10 +11,11 @@ from functools import cache, cached_property, partial
 import torch
 from torch import nn
 
-from segbench_lib.data import Dataset, PngCrops
+from segbench_lib.data import Dataset
+from segbench_lib.data.png_crops import PngCrops
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import RunError
-from segbench_lib.models import describe, initial_network
+from segbench_lib.models.build import describe, initial_network
 from segbench_lib.params import Params
 from segbench_lib.records.method import STUDY_CLASSES
 from segbench_lib.records.sweep import Point

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from segbench_lib.data import IGNORE
+from segbench_lib.data.classes import IGNORE
 from segbench_lib.training.loaders import Batch
 
 ZOOM = 1.5  # at most, in or out

@@ -7,9 +7,9 @@ import time
 import numpy as np
 import torch
 
-from segbench_lib.data import draw_scene
+from segbench_lib.data.synthetic import draw_scene
 from segbench_lib.params.sections import CameraSettings
-from segbench_lib.records import CameraProbe, CameraTrial
+from segbench_lib.records.schema import CameraProbe, CameraTrial
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.monitor import Monitor
 from segbench_lib.training.probes import query_from_host, rounded_ms

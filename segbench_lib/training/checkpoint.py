@@ -12,7 +12,7 @@ import torch
 
 from segbench_lib.errors import DamagedCheckpoint
 from segbench_lib.files import check_format, replacing
-from segbench_lib.records import Epoch
+from segbench_lib.records.schema import Epoch
 from segbench_lib.training.loop import Loop
 from segbench_lib.training.monitor import MonitorState
 from segbench_lib.training.timing import add_parts

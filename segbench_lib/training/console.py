@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from segbench_lib.interrupts import kernel
-from segbench_lib.records import Scrubber
+from segbench_lib.records.redact import Scrubber
 
 _REDRAW_S = 2.0  # drawing takes longer than a small run's epoch
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from segbench_lib.devices.base import Device, conv_relu
-from segbench_lib.models import Segmenter, fold_batch_norm, refresh_folded, rewrite, upsample_logits
-from segbench_lib.params import TrainingSettings
-from segbench_lib.records import Recipe
+from segbench_lib.models.fusion import fold_batch_norm, refresh_folded, rewrite
+from segbench_lib.models.segmenter import Segmenter, upsample_logits
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records.schema import Recipe
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.losses import Layout, Loss
 from segbench_lib.training.metrics import Metrics

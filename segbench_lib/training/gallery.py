@@ -6,7 +6,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.data import Dataset
+from segbench_lib.data.classes import IGNORE
 from segbench_lib.records.schema import Prediction
 from segbench_lib.training.loop import Loop
 

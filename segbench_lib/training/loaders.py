@@ -14,13 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from segbench_lib.data import IGNORE, Dataset, prepare
+from segbench_lib.data import Dataset, prepare
+from segbench_lib.data.classes import IGNORE
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import RunError
 from segbench_lib.host import core_count
 from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
-from segbench_lib.records import RESIDENT_SHARE, STUDY_CLASSES, Recipe
+from segbench_lib.records.method import RESIDENT_SHARE, STUDY_CLASSES
+from segbench_lib.records.schema import Recipe
 from segbench_lib.training.distributed import FILLER
 from segbench_lib.training.failures import MORE_SHARED_MEMORY
 from segbench_lib.units import plural

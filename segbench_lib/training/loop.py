@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from segbench_lib.data import Dataset
 from segbench_lib.errors import InputError
-from segbench_lib.models import seed_all
-from segbench_lib.params import TrainingSettings
+from segbench_lib.models.randomness import seed_all
+from segbench_lib.params.schema import TrainingSettings
 from segbench_lib.training.augment import Augmenter
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.loaders import Batch, Loader, evaluation_batches, training_batches

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from segbench_lib.data import IGNORE, Dataset
+from segbench_lib.data import Dataset
+from segbench_lib.data.classes import IGNORE
 from segbench_lib.errors import InputError
-from segbench_lib.models import import_function
-from segbench_lib.params import TrainingSettings
+from segbench_lib.models.user_code import import_function
+from segbench_lib.params.schema import TrainingSettings
 from segbench_lib.params.types import ClassWeights
 
 # How the logits lie in memory: with a pixel's classes together, or with a plane of pixels for each class.

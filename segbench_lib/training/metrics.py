@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from segbench_lib.devices.base import Device
-from segbench_lib.records import Means, Scores, TestScores
+from segbench_lib.records.schema import Means, Scores, TestScores
 from segbench_lib.training.distributed import ProcessGroup
 
 

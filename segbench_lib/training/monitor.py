@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from segbench_lib.devices.base import Device, Meter, NoMeter
 from segbench_lib.interference import InterferenceWatch
 from segbench_lib.interrupts import uninterrupted
-from segbench_lib.records import Energy, Load, Memory, PhaseMemory, PowerReading, Stored
+from segbench_lib.records.schema import Energy, Load, Memory, PhaseMemory, PowerReading, Stored
 
 MEMORY_PERIOD_S = 0.1
 POWER_PERIOD_S = 1.0

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from segbench_lib.models import examine, initial_network, refresh_code, source_digest
+from segbench_lib.models.build import examine, initial_network
+from segbench_lib.models.user_code import refresh_code, source_digest
 from segbench_lib.params import Params
 from segbench_lib.records.schema import DataInfo, ModelInfo
 from segbench_lib.training.losses import check_loss

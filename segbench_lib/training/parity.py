@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from segbench_lib.data import draw_scene
+from segbench_lib.data.synthetic import draw_scene
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
-from segbench_lib.models import FixedDraws, Segmenter, generator_states, seeded, upsample_logits
-from segbench_lib.params import TrainingSettings
-from segbench_lib.records import Parity, Recipe
+from segbench_lib.models.randomness import FixedDraws, generator_states, seeded
+from segbench_lib.models.segmenter import Segmenter, upsample_logits
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records.schema import Parity, Recipe
 from segbench_lib.training.engine import GRAPH_CALLS, Engine
 from segbench_lib.training.losses import Loss
 

@@ -12,12 +12,19 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
-from segbench_lib.data import FILE_NAME, BadFile, Dataset, Window, read_header, read_image
+from segbench_lib.data import Dataset
+from segbench_lib.data.dataset import FILE_NAME
+from segbench_lib.data.pictures import BadFile, read_header
+from segbench_lib.data.read import read_image
+from segbench_lib.data.spec import Window
 from segbench_lib.errors import InputError
 from segbench_lib.files import project_folder
-from segbench_lib.models import Segmenter, build_model, refresh_code, source_digest
-from segbench_lib.params import TrainingSettings
-from segbench_lib.records import ClassInfo, Result, checkpoints_id_of, read_result
+from segbench_lib.models import build_model
+from segbench_lib.models.segmenter import Segmenter
+from segbench_lib.models.user_code import refresh_code, source_digest
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records.schema import ClassInfo, Result
+from segbench_lib.records.store import checkpoints_id_of, read_result
 from segbench_lib.training.checkpoint import read_checkpoint
 from segbench_lib.training.gallery import png_base64
 

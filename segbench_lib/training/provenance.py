@@ -15,9 +15,11 @@ from segbench_lib.devices.base import Device, tool_output
 from segbench_lib.devices.cpu import processor_name
 from segbench_lib.files import PACKAGE
 from segbench_lib.host import core_count
-from segbench_lib.models import weights_file
+from segbench_lib.models.pretrained import weights_file
 from segbench_lib.params import Params
-from segbench_lib.records import Environment, imported_packages, scalar_settings
+from segbench_lib.records.cache import scalar_settings
+from segbench_lib.records.model_code import imported_packages
+from segbench_lib.records.schema import Environment
 
 _PACKAGES = ("numpy", "pillow", "triton", "habana-torch-plugin")
 

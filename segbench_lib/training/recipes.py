@@ -4,7 +4,7 @@ from torch import nn
 
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError, suggest
-from segbench_lib.models import can_rewrite
+from segbench_lib.models.fusion import can_rewrite
 from segbench_lib.params.schema import TrainingSettings
 from segbench_lib.records.schema import Recipe
 from segbench_lib.training.distributed import world_size

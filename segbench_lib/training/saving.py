@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from segbench_lib.files import digest, from_project
-from segbench_lib.records import Result, Stored, read_if_sound, write_record
+from segbench_lib.records.schema import Result, Stored
+from segbench_lib.records.store import read_if_sound, write_record
 
 _WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}
 

@@ -13,7 +13,8 @@ import optuna
 
 from segbench_lib.errors import InputError
 from segbench_lib.params import Params
-from segbench_lib.records import STRATEGIES, StudyHead, TrialFile, TuningRecord, read_record
+from segbench_lib.records.store import read_record
+from segbench_lib.records.tuning import STRATEGIES, StudyHead, TrialFile, TuningRecord
 from segbench_lib.tuning.journal import ChoiceFirstStorage, add_record, add_trials
 
 HOST = "127.0.0.1"

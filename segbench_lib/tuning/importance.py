@@ -9,7 +9,7 @@ import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
-from segbench_lib.records import Importance, Interaction, Trial
+from segbench_lib.records.tuning import Importance, Interaction, Trial
 from segbench_lib.tuning.space import OUTSIDE, Space, coordinate, coordinates_of, encode, is_categorical
 from segbench_lib.tuning.trials import OUT_OF_TIME
 

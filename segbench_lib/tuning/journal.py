@@ -19,17 +19,8 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from segbench_lib.files import write_bytes
-from segbench_lib.records import (
-    Range,
-    Setting,
-    StudyHead,
-    Trial,
-    TuningRecord,
-    can_win,
-    disturbed,
-    misses,
-    typical_cost,
-)
+from segbench_lib.records.trials import can_win, disturbed, misses, typical_cost
+from segbench_lib.records.tuning import Range, Setting, StudyHead, Trial, TuningRecord
 
 # Optuna has no state for a trial that ran to its end and missed. The attribute `outcome` tells the two apart.
 _STATES = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from segbench_lib.data import Dataset
 from segbench_lib.devices.base import Device
-from segbench_lib.models import initial_network
+from segbench_lib.models.build import initial_network
 from segbench_lib.params import Params
 from segbench_lib.records.cache import code_digest
 from segbench_lib.records.notebooks import TUNE

@@ -9,25 +9,22 @@ import yaml
 
 from segbench_lib.errors import InputError, RunError, suggest
 from segbench_lib.files import digest, locked, read_json, write_bytes, write_json
-from segbench_lib.params import Params, check_tuning, trial_epochs, withhold_environments
-from segbench_lib.records import (
+from segbench_lib.params import Params
+from segbench_lib.params.derived import check_tuning, trial_epochs
+from segbench_lib.params.saved import withhold_environments
+from segbench_lib.records.cache import tuning_key
+from segbench_lib.records.schema import DataInfo, Environment
+from segbench_lib.records.store import read_if_sound, set_aside, utc_now, validate_record, write_record
+from segbench_lib.records.trials import pick_winner
+from segbench_lib.records.tuning import (
     STRATEGIES,
     TARGET_RULE,
-    DataInfo,
-    Environment,
     Evaluation,
     Strategy,
     StudyHead,
     Trial,
     TuningRecord,
     derived_target,
-    pick_winner,
-    read_if_sound,
-    set_aside,
-    tuning_key,
-    utc_now,
-    validate_record,
-    write_record,
 )
 from segbench_lib.tuning import importance
 from segbench_lib.tuning.evaluator import Evaluator

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from segbench_lib.params import Tune
+from segbench_lib.params.tune import Tune
 from segbench_lib.records.tuning import Range, Setting
 
 Space = dict[str, Range]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from segbench_lib.params import Tune
+from segbench_lib.params.tune import Tune
 from segbench_lib.records.tuning import Evaluation, Purpose, Trial, TrialFailed
 from segbench_lib.tuning.space import Settings
 from segbench_lib.tuning.store import Heartbeat, TrialStore

@@ -12,7 +12,10 @@ from reading import PRICES, load, said, verdict
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.params.hardware import read_hardware
-from segbench_lib.records import Failure, import_files, read_folder
+from segbench_lib.params.saved import load_saved
+from segbench_lib.records.importing import import_files
+from segbench_lib.records.schema import Failure
+from segbench_lib.records.store import read_folder
 
 
 @pytest.mark.parametrize(
@@ -231,5 +234,5 @@ def test_each_report_brings_its_machines_prices_and_ones_own_beat_them(tmp_path,
     monkeypatch.chdir(tmp_path)
     (tmp_path / "params").mkdir()
     (tmp_path / "params" / "hardware.yaml").write_text("machines: {east: {usd_per_hour: 5}}")
-    table = read_hardware(params.load_saved(None, {}, None).hardware_table)
+    table = read_hardware(load_saved(None, {}, None).hardware_table)
     assert [table.price(name, "", 1, None).usd_per_hour for name in ("east", "west")] == [5, 2]

@@ -8,13 +8,12 @@ import pytest
 from helpers import ROOT, inspect, photo, pixel_counts, settings_for, stripes, write_pairs
 from test_label_formats import box, frames, offered, photos, write, write_deep
 
-from segbench_lib import data
 from segbench_lib.data import formats
 from segbench_lib.data.detect.names import with_suffix
 from segbench_lib.data.formats.mask_files import mask_from_pixels
 from segbench_lib.data.formats.polygons import rectangle
 from segbench_lib.data.formats.search import FoundLabels
-from segbench_lib.data.inspection import detect_spec
+from segbench_lib.data.inspection import detect_spec, format_inspection
 from segbench_lib.data.masks import MaskValue, paint
 from segbench_lib.data.read import read_frame, to_class_ids
 from segbench_lib.data.spec import Labels, Pair
@@ -38,7 +37,7 @@ def test_inspect_gives_the_spec(root):
             for split in ("train", "val")
         ],
     }
-    text = data.format_inspection(found)
+    text = format_inspection(found)
     assert all(note in text for note in found["notes"])
     for line in ("Label format +mask files", "Given splits +1 train, 1 val", r"class 4 +4 +2,240 +50\.00%"):
         assert re.search(f"^{line}$", text, re.MULTILINE), text
@@ -46,7 +45,7 @@ def test_inspect_gives_the_spec(root):
 
 def test_the_spec_gives_the_scale_of_deep_images(root):
     write_deep(root, lambda number: photo(number).astype(np.uint16) * 16)
-    text = data.format_inspection(inspect(root, image_range="0,4096", image_bands="3,2,1"))
+    text = format_inspection(inspect(root, image_range="0,4096", image_bands="3,2,1"))
     assert "0 is black and 4096 is white, bands [3, 2, 1]" in text
 
 

@@ -9,7 +9,7 @@ from helpers import STAND_INS, read, segbench
 
 from segbench_lib import params
 from segbench_lib.cli import main
-from segbench_lib.devices import find
+from segbench_lib.devices.registry import find
 from segbench_lib.doctor import checks, command, worker
 from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.training.engine import Engine

@@ -23,7 +23,12 @@ from hypothesis import strategies as st
 from stopping import as_screening
 
 from segbench_lib import InputError, analysis, params
-from segbench_lib.records import import_files, read_folder
+from segbench_lib.params.derived import check_tuning
+from segbench_lib.params.hardware import read_hardware
+from segbench_lib.params.saved import load_saved, save_settings
+from segbench_lib.params.yaml_text import parse_pairs
+from segbench_lib.records.importing import import_files
+from segbench_lib.records.store import read_folder
 
 EXAMPLES = int(os.environ.get("SEGBENCH_EXAMPLES", "40"))
 searching = settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
@@ -88,15 +93,15 @@ RECORDS |= {"result": RUN, "launch": as_screening(RUN)}
 def test_a_profile(raw):
     with given_file("mine.yaml", raw) as path:
         found = params.load(path, {}, path.parent)
-        params.save_settings(found, "report")
-        params.check_tuning(found)
+        save_settings(found, "report")
+        check_tuning(found)
 
 
 @searching
 @given(st.sampled_from(places(PROFILE)), VALUES, st.sampled_from([str, ascii]))
 def test_a_pair_on_the_command_line(place, value, worded):
     with contextlib.suppress(InputError):
-        params.load("smoke", params.parse_pairs([f"{'.'.join(map(str, place))}={worded(value)}"])).model_dump_json()
+        params.load("smoke", parse_pairs([f"{'.'.join(map(str, place))}={worded(value)}"])).model_dump_json()
 
 
 @searching
@@ -104,7 +109,7 @@ def test_a_pair_on_the_command_line(place, value, worded):
 def test_a_hardware_table(raw):
     with given_file("prices.yaml", raw) as path:
         for machine in ("owned", "rented", None):
-            params.read_hardware(path).price(machine, "H200", 2, 300)
+            read_hardware(path).price(machine, "H200", 2, 300)
 
 
 def take(path, machine=None):
@@ -146,7 +151,7 @@ def test_a_report(raw, is_page):
     page = b'<a href="data:application/zip;base64,' + base64.b64encode(raw) + b'">'
     with given_file("report.html", page if is_page else raw) as path:
         import_files([path], params.load("quick", {}, path.parent))
-        params.load_saved(None, {}, str(path.parent))
+        load_saved(None, {}, str(path.parent))
 
 
 @pytest.mark.parametrize("seeds", [range(1001), range(10**12), ",".join(map(str, range(5000)))], ids=["a", "b", "c"])

@@ -15,10 +15,13 @@ import pytest
 from helpers import FORMATS, ROOT, read, segbench, write_pairs
 
 from segbench_lib import InputError, params
+from segbench_lib.params.saved import save_settings
 from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.pipeline.environments import python_command
 from segbench_lib.pipeline.tasks import list_tasks
-from segbench_lib.records import Failure, Scrubber, read_folder
+from segbench_lib.records.redact import Scrubber
+from segbench_lib.records.schema import Failure
+from segbench_lib.records.store import read_folder
 from segbench_lib.remote import slurm
 
 TOKENS = ["hunter2", "c0rrect-horse", "battery-staple", "from-the-shell"]
@@ -95,7 +98,7 @@ def test_a_command_hands_its_tokens_to_the_kernels_and_to_nobody_else(tmp_path):
 @pytest.fixture
 def saved(tmp_path):
     settings = params.load("smoke", {"environments": {"cpu": ENVIRONMENT}, "devices": "cpu", "cluster": {}}, tmp_path)
-    params.save_settings(settings, "report")
+    save_settings(settings, "report")
     return settings
 
 

@@ -21,7 +21,7 @@ from pypdf import PdfReader
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.cli import main
-from segbench_lib.records import import_files
+from segbench_lib.records.importing import import_files
 from segbench_lib.report.fonts import BEYOND_LATIN, fonts_for
 from segbench_lib.report.pdf import to_pdf
 

@@ -8,7 +8,7 @@ from reading import tables, text
 
 from segbench_lib import analysis, params
 from segbench_lib.data.classes import TAG_SETS
-from segbench_lib.records import import_files
+from segbench_lib.records.importing import import_files
 from segbench_lib.report.study import CLASSES, audit
 
 

@@ -7,7 +7,7 @@ from segbench_lib import InputError, analysis, params, training
 from segbench_lib.cli import main
 from segbench_lib.data.png_crops import PngCrops
 from segbench_lib.pipeline import discovery, tasks
-from segbench_lib.records import Load
+from segbench_lib.records.schema import Load
 from segbench_lib.records.store import read_record
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.sweep.points import plan

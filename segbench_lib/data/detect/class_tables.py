@@ -13,7 +13,7 @@ from segbench_lib.data.pictures import SUFFIXES
 from segbench_lib.data.spec import Files, Layout
 from segbench_lib.errors import InputError, suggest
 from segbench_lib.files import users_path
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 from segbench_lib.text import read_users_text
 
 MAX_TABLE_BYTES = 2**20

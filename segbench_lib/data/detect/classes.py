@@ -22,8 +22,8 @@ from segbench_lib.data.detect.mask_statistics import Keys, MaskStatistics
 from segbench_lib.data.detect.names import fold, natural_order, words
 from segbench_lib.data.spec import ClassSpec, Layout
 from segbench_lib.errors import InputError, some, suggest
-from segbench_lib.params import DataSettings
-from segbench_lib.records import ClassInfo
+from segbench_lib.params.schema import DataSettings
+from segbench_lib.records.schema import ClassInfo
 
 MAX_CLASSES = 255
 Tags = dict[Key, Tag]  # the classes, in the order of their ids

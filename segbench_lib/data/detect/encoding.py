@@ -11,7 +11,7 @@ from segbench_lib.data.formats.mask_files import VOIDS
 from segbench_lib.data.masks import MaskValue
 from segbench_lib.data.spec import Layout
 from segbench_lib.errors import InputError, some
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 
 ENCODINGS = {
     "colour": "colours",

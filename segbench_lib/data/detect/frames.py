@@ -9,7 +9,7 @@ from segbench_lib.data.masks import Size
 from segbench_lib.data.pictures import BadFile, check_size, read_header, read_pixels
 from segbench_lib.data.read import map_files
 from segbench_lib.data.spec import FrameSpec, Geometry, Layout, Pair, Window
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 
 _SAMPLED_FRAMES = 32
 

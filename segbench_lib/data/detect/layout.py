@@ -15,7 +15,7 @@ from segbench_lib.data.formats.search import LabelSearch
 from segbench_lib.data.pictures import SUFFIXES, BadFile, refusal
 from segbench_lib.data.spec import Files, Layout, Source
 from segbench_lib.errors import InputError, some
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 
 MAX_FILES = 1_000_000
 

@@ -18,7 +18,7 @@ from segbench_lib.data.formats.merged_masks import Merged
 from segbench_lib.data.pictures import BadFile, read_header
 from segbench_lib.data.spec import Files, Layout, Pair
 from segbench_lib.errors import InputError, some
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 
 BY_POSITION = "Caution: no name confirms that a mask belongs to its image. Look at the samples (setting: pair_by)."
 

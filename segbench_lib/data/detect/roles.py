@@ -9,7 +9,7 @@ from segbench_lib.data.detect.names import IMAGE, MASK, fine_words, matching, me
 from segbench_lib.data.formats.mask_files import values_if_mask
 from segbench_lib.data.pictures import BadFile, in_threads
 from segbench_lib.data.spec import Files
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 
 
 def assign_roles(root: Path, files: Files, params: DataSettings) -> tuple[Files, Files]:

@@ -21,7 +21,7 @@ from segbench_lib.data.detect.names import (
 )
 from segbench_lib.data.spec import Files, Layout, Pair
 from segbench_lib.errors import InputError
-from segbench_lib.params import DataSettings
+from segbench_lib.params.schema import DataSettings
 
 
 @dataclass

@@ -16,7 +16,7 @@ from segbench_lib.data.masks import Mask, Size
 from segbench_lib.data.pictures import BadFile
 from segbench_lib.data.spec import Labels, Pair
 from segbench_lib.errors import InputError, some
-from segbench_lib.params import read_yaml
+from segbench_lib.params.yaml_text import read_yaml
 from segbench_lib.text import read_users_text
 
 _FIRST_LINE = re.compile(rb"\W*\d+(\.0*)?(\s+-?[\d.e-]+){4}")
