@@ -10,13 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 TRAINING = ("steps", "data_wait", "validation")
 
 
-def one_report(options: list[str]) -> Counter[str]:
+def one_report(options: list[str]) -> dict[str, float]:
     """Run the command once, and return the seconds of each part."""
     with tempfile.TemporaryDirectory() as workdir:
         command = [sys.executable, "-m", "segbench_lib", "report", "--workdir", workdir, *options]
@@ -26,16 +26,16 @@ def one_report(options: list[str]) -> Counter[str]:
         folder = next(Path(workdir).glob("executed/*/results_*.json")).parent
         if any(folder.glob("retimed_*.json")):
             print("Other work disturbed this round, and timing runs again is part of its time.")
-        parts_s: Counter[str] = Counter()
+        parts_s: dict[str, float] = defaultdict(float)
         for record in folder.glob("results_*.json"):
             for name, seconds in json.loads(record.read_text())["timing"]["parts_s"].items():
                 parts_s["training and validation" if name in TRAINING else name] += seconds
         cells_s = {path.name: _cells_s(path) for path in folder.glob("*.ipynb")}
     in_runs_s = sum(seconds for name, seconds in cells_s.items() if name.startswith("02_"))
-    parts_s["imports and displays in the runs' kernels"] = in_runs_s - parts_s.total()
+    parts_s["imports and displays in the runs' kernels"] = in_runs_s - sum(parts_s.values())
     parts_s["preparing the data"] = cells_s["01_prepare_data.ipynb"]
     parts_s["the report's notebook"] = cells_s["05_report.ipynb"]
-    parts_s["finding devices, starting kernels, HTML and PDF"] = wall_s - parts_s.total()
+    parts_s["finding devices, starting kernels ahead, HTML and PDF"] = wall_s - sum(parts_s.values())
     return parts_s
 
 
@@ -49,11 +49,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments, options = parser.parse_known_args()
     rounds = [one_report(options) for _ in range(arguments.rounds)]
-    for name, _ in rounds[0].most_common():
-        print(f"{name:<50}", *(f"{parts_s[name]:6.1f}" for parts_s in rounds))
-    print(f"{'in all (s)':<50}", *(f"{parts_s.total():6.1f}" for parts_s in rounds))
-    shares = [parts_s["training and validation"] / parts_s.total() for parts_s in rounds]
-    print(f"{'training and validation':<50}", *(f"{share:6.1%}" for share in shares), end="")
+    for name in sorted(rounds[0], key=rounds[0].__getitem__, reverse=True):
+        print(f"{name:<56}", *(f"{parts_s[name]:6.1f}" for parts_s in rounds))
+    print(f"{'in all (s)':<56}", *(f"{sum(parts_s.values()):6.1f}" for parts_s in rounds))
+    shares = [parts_s["training and validation"] / sum(parts_s.values()) for parts_s in rounds]
+    print(f"{'training and validation':<56}", *(f"{share:6.1%}" for share in shares), end="")
     print(f"; median {statistics.median(shares):.1%}")
 
 

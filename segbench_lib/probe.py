@@ -5,6 +5,7 @@ card. Only the standard library is imported until the environment is known to be
 """
 
 import dataclasses
+import gc
 import importlib.util
 import json
 import sys
@@ -66,3 +67,4 @@ def answer(question: str, device: str, details: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     print(json.dumps(answer(*sys.argv[1:])))
+    gc.freeze()  # or Python would search all of torch for garbage as it exits

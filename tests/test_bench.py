@@ -42,7 +42,7 @@ def test_a_cpu_compiles_the_winner_of_its_uncompiled_search(cpu, monkeypatch, tm
         return Candidate(recipe=recipe, step_ms=time_ms, inference_ms=time_ms)
 
     monkeypatch.setattr(autotune.Autotuner, "_measure", measure)
-    monkeypatch.setattr(autotune.Autotuner, "_side_by_side", lambda _, timed: timed)
+    monkeypatch.setattr(autotune.Autotuner, "_side_by_side", lambda _, timed, fits: timed)
     settings = params.load("smoke", {"compile": "on", "autotune": "auto", "model": model}, tmp_path)
     chosen = comparisons.search_as_a_long_run(cpu, settings).recipe
     assert (chosen.channels_last, chosen.compiler) == (False, "inductor")

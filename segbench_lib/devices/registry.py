@@ -1,10 +1,12 @@
 """Opening a device by name, with the process set up before torch loads."""
 
 import gc
-import importlib
+import importlib.util
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from segbench_lib.errors import InputError, RunError, suggest
@@ -32,13 +34,13 @@ _baseline_bytes: dict[str, int] = {}  # for each device, its memory in use when 
 def open_device(name: str) -> "Device":
     """Open one of `BACKENDS`, or a numbered card such as `cuda:1`. Call it before importing torch."""
     spare_imports()
+    import_torch(name)
     problem = find(name).problem
     if problem:
         raise InputError(f"Device {name} is not available: {problem}")
     try:
         with uninterrupted():
             device = _load_backend(name)(name)
-            importlib.import_module("torch._dynamo")  # any optimiser would, later, where it could be interrupted
     except RuntimeError as error:  # counting cards does not take one, so a busy card passes `find`
         remedy = "The card is probably busy: look for another job or a leftover kernel on it, and end it."
         if re.search("no kernel image|invalid device function", str(error)):
@@ -51,10 +53,35 @@ def open_device(name: str) -> "Device":
     return device
 
 
+def import_torch(name: str) -> None:
+    """Set the process up for a device and import torch, without touching the device."""
+    with uninterrupted(), _without_collecting():
+        _load_backend(name)
+        importlib.import_module("torch._dynamo")  # any optimiser would, later, where it could be interrupted
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Turn garbage collection off. While torch is imported it finds nothing, and takes a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def find(name: str) -> "Availability":
     """Check whether a device can be used, without opening it."""
-    with uninterrupted():
+    with uninterrupted(), _without_collecting():
         return _load_backend(name).find(name)
+
+
+def early_variables(name: str) -> dict[str, str]:
+    """Return what must be set before torch is imported for a device. Only Intel's bridge reads these, if it is here."""
+    _, variables = BACKENDS.get(name.partition(":")[0], ("", {}))
+    return variables if importlib.util.find_spec("habana_frameworks") else {}
 
 
 def _load_backend(name: str) -> "type[Device]":
@@ -63,7 +90,8 @@ def _load_backend(name: str) -> "type[Device]":
     if family not in BACKENDS or name.startswith("cpu:"):
         hint = suggest(_ALIASES.get(name.lower(), name), BACKENDS)
         raise InputError(f"There is no device '{name}'. {hint}")
-    location, variables = BACKENDS[family]
+    location, _ = BACKENDS[family]
+    variables = early_variables(family)
     if "torch" in sys.modules and any(os.environ.get(key) != value for key, value in variables.items()):
         raise InputError(f"{name} must be opened before torch is imported. Restart the kernel, and open it first.")
     os.environ.update(variables)

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from segbench_lib.devices.registry import BACKENDS
+from segbench_lib.devices.registry import BACKENDS, early_variables
 from segbench_lib.errors import InputError, suggest
 from segbench_lib.params import Params, load
-from segbench_lib.pipeline.environments import ask, python_command
+from segbench_lib.pipeline.environments import ask, entry_for
 
 
 @dataclass
@@ -34,11 +34,10 @@ def look_for(params: Params, names: list[str] | None, *also_needed: str) -> Devi
     _check_entries(params)
     names = names or list(BACKENDS)
     # Loading torch takes seconds, so devices share a process unless they need it set up their own way.
-    groups: dict[tuple[str, ...], list[str]] = {}
+    groups: dict[str, list[str]] = {}
     for name in names:
-        _, variables = BACKENDS.get(name.partition(":")[0], ("", {}))
-        set_up = (*python_command(params, name), name if variables else "")
-        groups.setdefault(set_up, []).append(name)
+        needs_own = entry_for(params.environments, name) is not None or early_variables(name)
+        groups.setdefault(name if needs_own else "", []).append(name)
 
     def find(group: list[str]) -> dict[str, Any]:
         return ask(params, group[0], "devices", names=group, also_needed=also_needed)

@@ -6,9 +6,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Hashable
+from contextlib import closing
 
 from segbench_lib.errors import InputError, RunError
+from segbench_lib.host import core_count
 from segbench_lib.params import Params
+from segbench_lib.pipeline.kernel import Kernel
 from segbench_lib.pipeline.ranks import exit_with
 from segbench_lib.pipeline.retime import warn_if_busy
 from segbench_lib.pipeline.tasks import Task
@@ -16,17 +19,45 @@ from segbench_lib.units import duration
 
 # Runs the tasks in their order, and returns the command's exit status.
 Executor = Callable[[Params, list[Task]], int]
+_MOST_WAITING_KERNELS = 4  # each holds some hundreds of megabytes
 
 
 def run_locally(params: Params, tasks: list[Task]) -> int:
     """Run one kind of task after another. Returns 1 if any failed."""
     warn_if_busy()
     outcomes = []
-    for _, of_kind in itertools.groupby(tasks, key=type):
-        to_do = [task for task in of_kind if not task.is_done(params)]
-        run = _run_side_by_side if to_do and to_do[0].is_concurrent else _run_in_turn
-        outcomes += run(params, to_do)
+    with closing(_KernelStarter(params)) as starter:
+        starter.start([task for task in tasks if task.device and not task.is_done(params)])  # while data is prepared
+        for _, of_kind in itertools.groupby(tasks, key=type):
+            to_do = [task for task in of_kind if not task.is_done(params)]
+            if to_do and to_do[0].is_concurrent:
+                outcomes += _run_side_by_side(params, to_do)
+            else:
+                outcomes += _run_in_turn(params, to_do, starter)
     return 0 if all(outcomes) else 1
+
+
+class _KernelStarter:
+    """Starts the next few tasks' kernels side by side, since importing torch takes seconds and only one core."""
+
+    def __init__(self, params: Params):
+        self._params = params
+        self._kernels: list[Kernel] = []
+
+    def start(self, upcoming: list[Task]) -> None:
+        for task in upcoming[: min(core_count(), _MOST_WAITING_KERNELS)]:
+            if task.kernel is None:
+                task.kernel = task.start_kernel(self._params)
+                self._kernels += filter(None, [task.kernel])
+
+    def wait(self) -> None:
+        """Wait until all are idle, so that none disturbs a timing."""
+        for kernel in self._kernels:
+            kernel.wait_until_idle()
+
+    def close(self) -> None:
+        for kernel in self._kernels:
+            kernel.close()
 
 
 def _attempt(params: Params, task: Task) -> bool:
@@ -41,17 +72,20 @@ def _attempt(params: Params, task: Task) -> bool:
     return True
 
 
-def _run_in_turn(params: Params, tasks: list[Task]) -> list[bool]:
-    """Run tasks one at a time, each announced with the time that is left."""
+def _run_in_turn(params: Params, tasks: list[Task], starter: _KernelStarter) -> list[bool]:
+    """Run tasks one at a time. Each on a device is announced, with the time that is left."""
     outcomes = []
     took_s: dict[Hashable, float] = {}
     latest_s = 0.0  # stands in for a workload that has not run yet
     for index, task in enumerate(tasks):
+        start = time.monotonic()
         if task.device:
             left_s = sum(took_s.get(later.workload, latest_s) for later in tasks[index:])
             outlook = f"; about {duration(left_s)} left in all" if took_s else ""
             print(f"[{index + 1}/{len(tasks)}] {task.name}{outlook}", flush=True)
-        start = time.monotonic()
+            if task.kernel is None:
+                starter.start(tasks[index:])
+            starter.wait()
         outcomes.append(_attempt(params, task))
         if outcomes[-1]:
             latest_s = time.monotonic() - start

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +18,63 @@ from segbench_lib.records.notebooks import Notebook
 from segbench_lib.records.redact import Scrubber
 
 _START_S = 300  # for a kernel to start
+_INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
+
+
+class Kernel:
+    """A fresh Python process for one notebook. It needs no kernelspec, so a user's own cannot get in the way."""
+
+    def __init__(self, python: list[str], first_code: str = "pass", quiet: bool = False):
+        """Start it, without waiting. It runs `first_code` before it answers."""
+        # jsonschema would spend seconds compiling this optional grammar of addresses, which no notebook's schema uses.
+        sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
+        from jupyter_client import AsyncKernelClient, KernelManager  # slow to load, and a dry run does without
+        from jupyter_client.kernelspec import KernelSpec
+
+        argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=False"]
+        argv.append(f"--IPKernelApp.exec_lines={first_code}")
+        shows_bars = sys.stdout.isatty() and sys.stderr.isatty() and not quiet  # a log would get a line a refresh
+        variables = {"TQDM_DISABLE": "" if shows_bars else "1", "MPLBACKEND": _INLINE_FIGURES}
+        spec = KernelSpec(language="python", env=variables, argv=argv)
+        # Socket files, because kernels race for TCP ports; in a short path, because their names are limited.
+        self._folder = tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None)
+        self.folder = Path(self._folder.name)
+        self._is_idle = False
+        self._clients: list[Any] = []
+        clients = self._clients
+
+        class Manager(KernelManager):
+            kernel_spec = spec
+
+            def client(self, **options: Any) -> Any:
+                clients.append(super().client(**options))  # papermill does not close one on a borrowed manager
+                return clients[-1]
+
+        self.manager = Manager(transport="ipc", ip=f"{self.folder}/k", connection_file=f"{self.folder}/k.json")
+        self.manager.client_factory = AsyncKernelClient
+        self.manager.start_kernel(cwd=str(project_folder()))
+
+    def wait_until_idle(self) -> None:
+        """Wait for its first code to end. If it died instead, its notebook will say so."""
+        if self._is_idle:
+            return
+        self._is_idle = True
+        client = self.manager.blocking_client()
+        client.parent = self.manager  # which knows at once if the process has died
+        client.start_channels(hb=False)
+        try:
+            with suppress(RuntimeError):
+                client.wait_for_ready(_START_S)
+        finally:
+            client.stop_channels()
+
+    def close(self) -> None:
+        """Kill it, if it is still running."""
+        while self._clients:
+            self._clients.pop().stop_channels()
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=True)
+        self._folder.cleanup()
 
 
 def execute(
@@ -27,10 +84,11 @@ def execute(
     python: list[str],
     quiet: bool = False,
     most_s: float | None = None,
+    kernel: Kernel | None = None,
 ) -> None:
     """Run the steps of `notebooks/<name>`, and keep the executed copy as `output`. It is ended after `most_s`.
 
-    An error in the kernel is raised here again, with its type.
+    It uses up `kernel`, or else starts one. An error in the kernel is raised here again, with its type.
     """
     deadline = time.monotonic() + (most_s or math.inf)
 
@@ -39,27 +97,22 @@ def execute(
 
     notebook = Notebook(name)
     _check_parameters(notebook, parameters)
-    # jsonschema would spend seconds compiling this optional grammar of addresses, which no notebook's schema uses.
-    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    import papermill  # slow to load, and a dry run does without
-    from papermill.iorw import papermill_io
-
     for logger in ("papermill", "traitlets", "asyncio"):  # the last would add a traceback to an interrupt
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     scrubber = Scrubber.of_results(Path(parameters.get("workdir", "."), "executed", parameters.get("results", "")))
-    papermill_io.register(_ExecutedCopy.ADDRESS, _ExecutedCopy(output, scrubber))
-    # Socket files, because kernels race for TCP ports; in a short path, because their names are limited.
-    short_folder = "/tmp" if os.access("/tmp", os.W_OK) else None
-    with tempfile.TemporaryDirectory(dir=short_folder) as sockets, _typed_errors(scrubber, deadline):
-        source = Path(sockets) / name
+    with closing(kernel or Kernel(python, quiet=quiet)) as kernel, _typed_errors(scrubber, deadline):
+        import papermill
+        from papermill.iorw import papermill_io
+
+        papermill_io.register(_ExecutedCopy.ADDRESS, _ExecutedCopy(output, scrubber))
+        source = kernel.folder / "notebook.ipynb"
         write_json(source, notebook.without_scratch())
         papermill.execute_notebook(
             str(source).replace("{", "{{").replace("}", "}}"),  # papermill fills parameters into its paths
             _ExecutedCopy.ADDRESS,
             parameters,
             kernel_name="python3",
-            kernel_manager_class=_kernel_manager(python, sockets, quiet),
-            cwd=str(project_folder()),
+            km=kernel.manager,
             start_timeout=min(_START_S, math.ceil(left_s() or _START_S)),
             timeout_func=left_s,
             shutdown_kernel="immediate",
@@ -78,26 +131,6 @@ def _check_parameters(notebook: Notebook, parameters: dict[str, Any]) -> None:
         raise InputError(
             f"{notebook.path} has no parameter {some(missing)}. Move it away, and `segbench init .` copies today's."
         )
-
-
-def _kernel_manager(python: list[str], sockets: str, quiet: bool) -> type:
-    """Make a kernel manager that starts this Python. It needs no kernelspec, so a user's own cannot get in the way."""
-    from jupyter_client import AsyncKernelManager
-    from jupyter_client.kernelspec import KernelSpec
-
-    argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=False"]
-    shows_bars = sys.stdout.isatty() and sys.stderr.isatty() and not quiet  # a log would get a line for each refresh
-    variables = {"TQDM_DISABLE": "" if shows_bars else "1", "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
-
-    class Manager(AsyncKernelManager):
-        def __init__(self, **arguments: Any):
-            super().__init__(transport="ipc", ip=f"{sockets}/k", connection_file=f"{sockets}/k.json", **arguments)
-
-        @property
-        def kernel_spec(self) -> KernelSpec:
-            return KernelSpec(language="python", env=variables, argv=argv)
-
-    return Manager
 
 
 @contextmanager

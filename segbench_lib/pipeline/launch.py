@@ -12,7 +12,7 @@ from segbench_lib.errors import RunError, SegbenchError
 from segbench_lib.params import Params
 from segbench_lib.params.saved import settings_file
 from segbench_lib.pipeline.environments import python_command
-from segbench_lib.pipeline.kernel import execute
+from segbench_lib.pipeline.kernel import Kernel, execute
 from segbench_lib.pipeline.plan import PlannedRun
 from segbench_lib.pipeline.ranks import ONE_NODE, Nodes, execute_on_ranks
 from segbench_lib.records.notebooks import TRAIN
@@ -44,6 +44,7 @@ def launch_run(
     record: Path,
     nodes: Nodes = ONE_NODE,
     budget_s: float | None = None,
+    kernel: Kernel | None = None,
 ) -> None:
     """Execute 02_train for one run, in a kernel for each of its cards. It must write `record`."""
     parameters = notebook_parameters(params, "report", device=run.device, recipe=run.recipe, seed=run.seed)
@@ -53,7 +54,7 @@ def launch_run(
         parameters["overrides"] = params.switch_to(run.model)
     python = python_command(params, run.device)
     if run.cards == 1:
-        execute(TRAIN, notebook, parameters, python)
+        execute(TRAIN, notebook, parameters, python, kernel=kernel)
     else:
         execute_on_ranks(run, notebook, parameters, python, nodes, Scrubber(params))
     if nodes.rank == 0:

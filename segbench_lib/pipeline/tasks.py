@@ -17,7 +17,7 @@ from segbench_lib.params import Params
 from segbench_lib.pipeline import reruns, retime
 from segbench_lib.pipeline.discovery import Devices, FoundDevice
 from segbench_lib.pipeline.environments import python_command
-from segbench_lib.pipeline.kernel import execute
+from segbench_lib.pipeline.kernel import Kernel, execute
 from segbench_lib.pipeline.launch import (
     launch_run,
     notebook_parameters,
@@ -30,7 +30,7 @@ from segbench_lib.pipeline.plan import PlannedRun, plan, tuning_devices
 from segbench_lib.pipeline.ranks import ONE_NODE, Nodes
 from segbench_lib.pipeline.render import render
 from segbench_lib.records.cache import run_key, sweep_key
-from segbench_lib.records.notebooks import PREPARE, SWEEP, TUNE
+from segbench_lib.records.notebooks import PREPARE, SWEEP, TRAIN, TUNE, Notebook
 from segbench_lib.records.store import device_slug
 from segbench_lib.units import plural
 
@@ -67,12 +67,17 @@ class Task(ABC):
     device: str | None = None
     cards: int = 1
     nodes: Nodes = ONE_NODE  # where the executor has put it
+    kernel: Kernel | None = None  # if the executor has started it ahead
     needs_data: ClassVar[bool] = False  # so it must wait for the PrepareTask
     is_concurrent: ClassVar[bool] = False  # it runs at the same time as the others of its kind
 
     @abstractmethod
     def run(self, params: Params) -> None:
         """Do the work, or raise an error."""
+
+    def start_kernel(self, params: Params) -> Kernel | None:
+        """Start its kernel ahead of its turn, if that can do something useful meanwhile."""
+        return None
 
     def is_done(self, params: Params) -> bool:
         """Say whether it can be left out. Ask only once the PrepareTask has set stale records aside."""
@@ -146,9 +151,18 @@ class TrainTask(Task):
     def run(self, params: Params) -> None:
         record = self.record(params.results_folder)
         if not record.exists():
-            launch_run(params, self.planned, self._notebook(params.results_folder), record, self.nodes)
+            notebook = self._notebook(params.results_folder)
+            launch_run(params, self.planned, notebook, record, self.nodes, kernel=self.kernel)
         if self.retimes and self.nodes.count == 1:  # several nodes could not agree on when it is quiet
             retime.retime(params, [self.planned])
+
+    def start_kernel(self, params: Params) -> Kernel | None:
+        """Have it import torch, unless an edited step might have to come before that. It takes no card yet."""
+        if self.cards > 1 or Notebook(TRAIN).is_edited:
+            return None
+        device = self.planned.device
+        code = f"import segbench_lib.devices.registry; segbench_lib.devices.registry.import_torch({device!r})"
+        return Kernel(python_command(params, device), code)
 
     def is_done(self, params: Params) -> bool:
         is_due = self.retimes and retime.is_due(params, self.planned)

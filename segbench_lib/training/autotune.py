@@ -137,7 +137,7 @@ class Autotuner:
             timed = [*timed, killed if is_fatal else self._attempt(recipe)]
         if is_last:
             with _counting_deaths(path.with_suffix(".racing")) as is_fatal:
-                timed = timed if is_fatal else self._side_by_side(timed)
+                timed = self._side_by_side(timed, fits=not is_fatal)
         write_json(path, [candidate.model_dump(mode="json") for candidate in timed])
         if timed[-1].problem and is_device_lost(self.device):
             raise DeviceLost(
@@ -169,27 +169,29 @@ class Autotuner:
         parity = self.measure_parity(recipe)
         if parity and not parity.passed:
             return Candidate(recipe=recipe, problem="failed parity")
-        return self._time([recipe], _SECONDS_EACH)[0]
+        # On a CPU this only shows that it runs. Its figures come from `_side_by_side`.
+        return self._time([recipe], Repeats(1) if self.device.kind == "cpu" else _budget(_SECONDS_EACH))[0]
 
-    def _side_by_side(self, timed: list[Candidate]) -> list[Candidate]:
-        """Time a CPU's candidates again, in turns. Its speed drifts within seconds, by more than they differ."""
+    def _side_by_side(self, timed: list[Candidate], fits: bool = True) -> list[Candidate]:
+        """Time a CPU's candidates in turns, if they fit together. Its speed drifts by more than they differ."""
         working = [one.recipe for one in timed if not one.problem]
-        if self.device.kind != "cpu" or len(working) < 2:
+        if self.device.kind != "cpu" or not working:
             return timed
+        again = None
         try:
-            again = iter(self._time(working, 2 * _SECONDS_EACH))
+            again = self._time(working, _budget(2 * _SECONDS_EACH * len(working))) if fits else None
         except Exception as error:
-            if self.device.is_out_of_memory(error):  # each fits alone, and has been timed so
-                return timed
-            raise
-        return [one if one.problem else next(again) for one in timed]
+            if not self.device.is_out_of_memory(error):
+                raise
+        again = again or [self._time([recipe], _budget(_SECONDS_EACH))[0] for recipe in working]
+        return [one if one.problem else again.pop(0) for one in timed]
 
-    def _time(self, recipes: list[Recipe], seconds_each: float) -> list[Candidate]:
+    def _time(self, recipes: list[Recipe], budget: Repeats) -> list[Candidate]:
         """Time a training step and an inference batch of each recipe."""
 
         def in_turns(works: list[Work]) -> Samples:
-            budget = Repeats(least=5, most=100, seconds=seconds_each * len(works))
-            return measure(works, budget, self._monitor, warm_up=Repeats(3), tries=_MOST_TRIES)
+            warm_up = Repeats(min(3, budget.least))
+            return measure(works, budget, self._monitor, warm_up, tries=_MOST_TRIES)
 
         numbers = list(range(math.ceil(self._batch_size / self.group.size)))
         batch = self.dataset.batch("train", numbers)
@@ -225,6 +227,10 @@ class Autotuner:
 
     def _path(self, key: str) -> Path:
         return self.params.results_folder / candidates_file(self.device.name, key)
+
+
+def _budget(seconds: float) -> Repeats:
+    return Repeats(least=5, most=100, seconds=seconds)
 
 
 def _read_candidates(path: Path) -> list[Candidate]:

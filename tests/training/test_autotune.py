@@ -55,7 +55,7 @@ def search(cpu, generated, tmp_path, monkeypatch):
     run.errors = {}
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     monkeypatch.setattr(autotune.Autotuner, "_measure", measure)
-    monkeypatch.setattr(autotune.Autotuner, "_side_by_side", lambda _, timed: timed)
+    monkeypatch.setattr(autotune.Autotuner, "_side_by_side", lambda _, timed, fits: timed)
     return run
 
 
@@ -102,7 +102,7 @@ def test_stocks_best_rival_is_compiled_even_if_it_lost():
 def test_a_race_that_was_interrupted_is_run_again_and_takes_in_the_uncompiled(search, monkeypatch):
     sizes = []
 
-    def raced(_, found):
+    def raced(_, found, fits):
         sizes.append(len(found))
         if len(sizes) == 1:
             raise KeyboardInterrupt
@@ -114,13 +114,15 @@ def test_a_race_that_was_interrupted_is_run_again_and_takes_in_the_uncompiled(se
     assert search(epochs=100) == search(epochs=100) and sizes == [3, 3, 5]
 
 
-def test_candidates_that_do_not_fit_together_keep_their_own_timings(cpu, monkeypatch):
-    def race(*_):
-        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+def test_candidates_that_do_not_fit_together_are_timed_in_full_one_by_one(cpu, monkeypatch):
+    def race(_, recipes, budget):
+        if len(recipes) > 1:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+        return [timed(recipes[0].label, budget.least, budget.least)]
 
     monkeypatch.setattr(autotune.Autotuner, "_time", race)
-    found = [timed("ours", 9, 9), timed("stock", 10, 10)]
-    assert autotune.Autotuner(cpu, *[None] * 5)._side_by_side(found) == found
+    found = autotune.Autotuner(cpu, *[None] * 5)._side_by_side([timed("ours", 9, 9), timed("stock", 10, 10)])
+    assert found == [timed("ours", 5, 5), timed("stock", 5, 5)]
 
 
 def test_a_missing_compiler_costs_only_what_was_optional(search, cpu):
