@@ -66,5 +66,6 @@ def answer(question: str, device: str, details: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    gc.disable()  # searching torch for garbage would take a quarter of this process's short life
     print(json.dumps(answer(*sys.argv[1:])))
-    gc.freeze()  # or Python would search all of torch for garbage as it exits
+    gc.freeze()  # nor as it exits

@@ -5,8 +5,6 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from segbench_lib.errors import InputError, RunError, suggest
@@ -46,35 +44,28 @@ def open_device(name: str) -> "Device":
         if re.search("no kernel image|invalid device function", str(error)):
             remedy = "This build of torch has no kernels for the card. See TORCH_BUILD in docs/installing.md."
         raise RunError(f"Could not take hold of {name} ({str(error).strip().splitlines()[0]}). {remedy}") from error
-    if not _baseline_bytes:
-        # Every run, trial and point of a sweep collects garbage, and would search all of torch's objects each time.
-        gc.freeze()
     device.baseline_bytes = _baseline_bytes.setdefault(name, device.memory().allocated_bytes)
     return device
 
 
 def import_torch(name: str) -> None:
     """Set the process up for a device and import torch, without touching the device."""
-    with uninterrupted(), _without_collecting():
-        _load_backend(name)
-        importlib.import_module("torch._dynamo")  # any optimiser would, later, where it could be interrupted
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Turn garbage collection off. While torch is imported it finds nothing, and takes a sixth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
+    if "torch._dynamo" in sys.modules:
+        return
+    # Searching torch's objects for garbage finds none, and would take a sixth of the import and part of every run.
+    with uninterrupted():
+        gc.disable()
+        try:
+            _load_backend(name)
+            importlib.import_module("torch._dynamo")  # any optimiser would, later, where it could be interrupted
+            gc.freeze()
+        finally:
             gc.enable()
 
 
 def find(name: str) -> "Availability":
     """Check whether a device can be used, without opening it."""
-    with uninterrupted(), _without_collecting():
+    with uninterrupted():
         return _load_backend(name).find(name)
 
 

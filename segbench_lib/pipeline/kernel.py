@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,22 +24,24 @@ _INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
 class Kernel:
     """A fresh Python process for one notebook. It needs no kernelspec, so a user's own cannot get in the way."""
 
-    def __init__(self, python: list[str], first_code: str = "pass", quiet: bool = False):
-        """Start it, without waiting. It runs `first_code` before it answers."""
+    def __init__(self, python: list[str], first_code: str = "", quiet: bool = False):
+        """Start it, without waiting. It runs `first_code` at once, and then leaves a file to say that it is idle."""
         # jsonschema would spend seconds compiling this optional grammar of addresses, which no notebook's schema uses.
         sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
         from jupyter_client import AsyncKernelClient, KernelManager  # slow to load, and a dry run does without
         from jupyter_client.kernelspec import KernelSpec
 
-        argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=False"]
-        argv.append(f"--IPKernelApp.exec_lines={first_code}")
-        shows_bars = sys.stdout.isatty() and sys.stderr.isatty() and not quiet  # a log would get a line a refresh
-        variables = {"TQDM_DISABLE": "" if shows_bars else "1", "MPLBACKEND": _INLINE_FIGURES}
-        spec = KernelSpec(language="python", env=variables, argv=argv)
         # Socket files, because kernels race for TCP ports; in a short path, because their names are limited.
         self._folder = tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None)
         self.folder = Path(self._folder.name)
-        self._is_idle = False
+        argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=False"]
+        self._idle_file = self.folder / "idle"
+        if first_code:
+            argv.append(f"--IPKernelApp.exec_lines={first_code}")
+            argv.append(f"--IPKernelApp.exec_lines=open({str(self._idle_file)!r}, 'w').close()")
+        shows_bars = sys.stdout.isatty() and sys.stderr.isatty() and not quiet  # a log would get a line a refresh
+        variables = {"TQDM_DISABLE": "" if shows_bars else "1", "MPLBACKEND": _INLINE_FIGURES}
+        spec = KernelSpec(language="python", env=variables, argv=argv)
         self._clients: list[Any] = []
         clients = self._clients
 
@@ -56,17 +58,9 @@ class Kernel:
 
     def wait_until_idle(self) -> None:
         """Wait for its first code to end. If it died instead, its notebook will say so."""
-        if self._is_idle:
-            return
-        self._is_idle = True
-        client = self.manager.blocking_client()
-        client.parent = self.manager  # which knows at once if the process has died
-        client.start_channels(hb=False)
-        try:
-            with suppress(RuntimeError):
-                client.wait_for_ready(_START_S)
-        finally:
-            client.stop_channels()
+        deadline = time.monotonic() + _START_S
+        while self.manager.is_alive() and not self._idle_file.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
 
     def close(self) -> None:
         """Kill it, if it is still running."""
