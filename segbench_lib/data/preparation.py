@@ -5,7 +5,7 @@ from segbench_lib.data.detect.layout import find_pairs
 from segbench_lib.data.png_crops import export_crops
 from segbench_lib.data.sources import locate
 from segbench_lib.data.splits import split
-from segbench_lib.data.store import READER_VERSION, build_store
+from segbench_lib.data.store import READER, build_store
 from segbench_lib.errors import InputError
 from segbench_lib.files import read_json, write_json
 from segbench_lib.params.schema import DataSettings, Params
@@ -24,7 +24,7 @@ def prepare(params: Params) -> Dataset:
 
 def register(dataset: Dataset, params: Params) -> None:
     """Note in the results folder which prepared data its runs use."""
-    pointer = {"format": 1, "id": dataset.folder.name, "reader": READER_VERSION, "settings": params.pick(DataSettings)}
+    pointer = {"format": 1, "id": dataset.folder.name, "reader": READER, "settings": params.pick(DataSettings)}
     write_json(params.results_folder / POINTER, pointer)
 
 
@@ -32,7 +32,7 @@ def registered(params: Params) -> Dataset | None:
     """Open the data last registered for these results, if it was prepared with these settings and is still there."""
     try:
         pointer = read_json(params.results_folder / POINTER)
-        is_current = pointer["settings"] == params.pick(DataSettings) and pointer.get("reader") == READER_VERSION
+        is_current = pointer["settings"] == params.pick(DataSettings) and pointer.get("reader") == READER
         return Dataset(params.workdir / "data" / pointer["id"]) if is_current else None
     except InputError:
         return None

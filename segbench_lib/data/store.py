@@ -27,7 +27,8 @@ from segbench_lib.records.schema import ClassInfo, Stored
 from segbench_lib.records.store import read_record
 
 STORE_FORMAT = 1
-READER_VERSION = 4  # raise it when the same files would now be read differently
+# Any edit of this package may read the same files differently, so it is part of a store's key.
+READER = digest([path.read_text("utf-8") for path in sorted(Path(__file__).parent.rglob("*.py"))])
 PAGE = ", page "  # in the name of a frame from a stack
 THUMBNAIL_WIDTH = 32
 THUMBNAIL_HEIGHT = 24
@@ -104,7 +105,7 @@ class FrameStore:
 
 
 def build_store(layout: Layout, params: Params) -> FrameStore:
-    """Return the store of these pairs. It is built once, and again only when a file or a setting changes."""
+    """Return the store of these pairs. It is built once, and again only when a file, a setting or the code changes."""
     tables = tables_for(layout, params)
     folder = data_folder(params.workdir) / f"frames-{_cache_key(layout, tables, params)}"
     if folder.is_dir() and _is_damaged(folder):
@@ -121,9 +122,8 @@ def _cache_key(layout: Layout, tables: list[ClassTable], params: DataSettings) -
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     pairs = [digest(repr(pair)) for pair in layout.pairs]
-    tables_text = repr(tables).replace("ClassTable(", "Table(")  # as the keys of existing stores spell it
     return digest(
-        [READER_VERSION, root, pairs, tables_text, layout.class_names],
+        [READER, root, pairs, repr(tables), layout.class_names],
         [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in stats],
         [params.mask_encoding, params.classes, params.ignore, params.frame_height],
         [params.resize_masks, params.image_bands, params.image_range],

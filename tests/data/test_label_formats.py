@@ -321,7 +321,7 @@ def test_a_changed_label_file_or_an_earlier_reader_means_a_new_store(root, monke
     settings = settings_for(root)
     with monkeypatch.context() as patch:
         for module in ("store", "preparation"):
-            patch.setattr(f"segbench_lib.data.{module}.READER_VERSION", 1)
+            patch.setattr(f"segbench_lib.data.{module}.READER", 1)
         data.register(old := data.prepare(settings), settings)
     assert (settings.results_folder / POINTER).exists() and registered(settings) is None
     new = data.prepare(settings)
