@@ -67,6 +67,11 @@ def try_cameras(query: Work, clock: Clock, wanted: CameraSettings, seconds: floa
             sustained = trials[-1].cameras
         else:
             too_many = trials[-1].cameras
+        if sustained == wanted.count == too_many - 1 and not trials[0].is_sustained:
+            # No larger count showed the first trial to be a hiccup, and a shorter one does not outweigh it.
+            trials = [trial for trial in trials if trial.cameras != wanted.count or not trial.is_sustained]
+            sustained = max((trial.cameras for trial in trials if trial.is_sustained), default=0)
+            too_many = wanted.count
     return trials
 
 

@@ -87,6 +87,14 @@ def test_the_search_recovers_from_a_first_trial_that_misleads_it(clock, first_ms
     assert most(trials) == 14 and len(trials) <= 5
 
 
+@pytest.mark.parametrize(("count", "service_ms"), [(1, 60), (4, 22)])
+def test_a_count_that_was_late_is_not_the_most_because_a_shorter_trial_kept_up(clock, count, service_ms):
+    services = iter([service_ms] * 3 + [250])  # after the warm-up, one stall
+    wanted = CameraSettings(fps=10, count=count)
+    trials = cameras.try_cameras(lambda: clock.sleep(next(services, service_ms) / 1e3), clock, wanted, seconds=4)
+    assert not trials[0].is_sustained and most(trials) == count - 1
+
+
 def test_a_whole_frame_of_any_size_goes_through_the_real_engine_and_clock(cpu):
     class Slow(nn.Conv2d):
         def forward(self, images):
