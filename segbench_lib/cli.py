@@ -130,6 +130,7 @@ def _init(arguments: argparse.Namespace) -> int:
             else:
                 shutil.copyfile(source, target)
     print(f"Notebooks and parameter files are in {arguments.folder}. Commands that you run there use them.")
+    print("Change settings in params/: a command passes over the values in a notebook's parameters cell.")
     return 0
 
 

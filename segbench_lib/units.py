@@ -1,6 +1,7 @@
-"""Numbers as a reader wants them."""
+"""Numbers and lists as a reader wants them."""
 
 import math
+from collections.abc import Iterable
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -24,3 +25,10 @@ def plural(count: int, noun: str) -> str:
     """Format a count with its noun: 1 run, 2 runs, 2 classes."""
     ending = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
+def listing(items: Iterable[object], last_word: str = "and") -> str:
+    """Return "a, b and c", with semicolons where the items hold commas."""
+    *most, last = [str(item) for item in items] or [""]
+    comma = "; " if any("," in item for item in most) else ", "
+    return f"{comma.join(most)} {last_word} {last}" if most else last

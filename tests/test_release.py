@@ -31,6 +31,7 @@ REDEFINED = {
     "7283155": r"(headline|runs|training-ratios): Time to target|time-to-target: (Time|With|Samples)"
     r"|sweep-\w+: .*(samples/s|ms|×)|published-memory: Model"
 }
+REMOVED = ("retime", "segbench_lib.training.Retiming")  # each has its upgrade step in CHANGELOG.md
 needs_time = pytest.mark.skipif(not os.environ.get("SEGBENCH_TEST_RELEASES"), reason=".ci/releases runs it")
 pytestmark = pytest.mark.parametrize("release", RELEASES)
 
@@ -62,17 +63,18 @@ def contents(folder, *patterns):
 
 @pytest.mark.parametrize("kind", ["commands", "make", "notebooks"])
 def test_no_flag_target_or_parameter_is_gone(promised, today, kind):
-    gone = {name: set(listed) - set(today[kind].get(name, ())) for name, listed in promised[kind].items()}
+    gone = {name: set(listed) - set(today[kind].get(name, ())) - {*REMOVED} for name, listed in promised[kind].items()}
     assert promised[kind] and not any(gone.values()), gone
 
 
 def signature(text):
-    return inspect.signature(eval(f"lambda {text[1:-1]}: None"))
+    return inspect.signature(eval(f"lambda {text[1:-1]}: None", {"Budget": training.Budget, "inf": np.inf}))
 
 
 def test_public_names_take_the_arguments_that_they_took(promised, today):
-    assert not promised["names"].keys() - today["names"].keys()
-    for name, text in promised["names"].items():
+    kept = {name: text for name, text in promised["names"].items() if not name.startswith(REMOVED)}
+    assert not kept.keys() - today["names"].keys()
+    for name, text in kept.items():
         assert (text is None) == (today["names"][name] is None), name
         if text not in (None, today["names"][name]):
             old, new = signature(text).parameters, signature(today["names"][name]).parameters

@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from segbench_lib.units import listing
+
 NOISY = ("noise", "one run", "too few seeds")
 SLOWED = ("disturbed", "unsteady", "no step probe")
 # The cheapest cure for each other reason. The braces take the configurations that it concerns.
@@ -68,13 +70,6 @@ def concerned(verdict: Any) -> str:
     if verdict.blocked_by in ("no price", "not tuned"):
         return listing(dict.fromkeys(verdict.setups[name] for name in meant))
     return names(verdict, meant)
-
-
-def listing(items: Iterable[object], last_word: str = "and") -> str:
-    """Return "a, b and c", with semicolons where the items hold commas."""
-    *most, last = [str(item) for item in items] or [""]
-    comma = "; " if any("," in item for item in most) else ", "
-    return f"{comma.join(most)} {last_word} {last}" if most else last
 
 
 def _more_runs(question: str, runs: int | None, is_screening: bool) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from numbers import Real
 from pathlib import Path
 
 import pandas as pd
@@ -122,7 +123,9 @@ class Evidence:
         """Pool columns of `results` for each configuration as the verdicts do, with intervals, counts and flags."""
         for name in columns:
             if name not in self.results and not self.results.empty:
-                raise InputError(f"The results have no column '{name}'. {suggest(name, tables.GROUP_OF)}")
+                raise InputError(f"The results have no column '{name}'. {suggest(name, self.results.columns)}")
+            if name in self.results and not all(isinstance(value, Real) for value in self.results[name]):
+                raise InputError(f"The column '{name}' does not hold numbers, so its runs cannot be pooled.")
         results = self.results.reindex(columns=["record", "experiment", "entrant", *dict.fromkeys(columns)])
         return summarise(results, self.flags, columns, ["experiment", "entrant"])
 

@@ -1,7 +1,7 @@
 """Records as DataFrames. Units are in the column names, and what was not measured is NaN.
 
-To add a column to `evidence.results`, return it from one of the functions that `runs` calls. If a failed check should
-flag it, name it in GROUPS too. To show it in the report, list it in report/tables.yaml.
+To add a column to `evidence.results`, return it from one of the functions that `runs` calls. If it is measured,
+name it in GROUPS too. To show it in the report, list it in report/tables.yaml.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from segbench_lib.records.tuning import TuningRecord
 GIB = 2**30
 Row = dict[str, Any]
 
-# The columns that are measured together. A check in validity.py flags whole groups.
+# The columns that are measured together. A check in validity.py flags whole groups, and pooling.py averages by group.
 GROUPS = {
     "quality": "mean_iou pixel_accuracy precision recall f1 mean_iou_all f1_all iou",
     "throughput": "train_samples_per_s training_s epoch_s train_tflops training_usd_per_million card_hours",

@@ -1,7 +1,7 @@
 """Where a winner is decided. docs/method.md gives the rules.
 
-`Judge.verdict` leaves out whoever may not win or has no usable figure, and `Judge._rank` names a winner, a tie or
-neither among the rest. The test for a win is `Judge._beats`.
+`Judge.verdict` leaves out whoever may not win or has no usable figure, and ranks the rest. `Judge._beats` is the
+test for one pair, and from those `Judge._outcome` names a winner, a tie or neither.
 """
 
 import itertools

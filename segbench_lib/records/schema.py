@@ -303,7 +303,7 @@ class Prediction(Stored):
     panels_png: str  # base64: the crop, its labels and the prediction, side by side
 
 
-class Kernel(Stored):
+class KernelTime(Stored):
     """One of the costliest kernels in a trace."""
 
     name: str
@@ -400,7 +400,7 @@ class Result(Measured):
     history: Annotated[list[Epoch], Field(min_length=1)]
     test: TestScores
     predictions: list[Prediction] = []
-    kernels: list[Kernel] = []
+    kernels: list[KernelTime] = []
     weights: str | None = None  # the best checkpoint, from the folder that this record was written to
 
     @model_validator(mode="after")

@@ -19,7 +19,7 @@ from markupsafe import Markup
 from segbench_lib.analysis import advice
 from segbench_lib.errors import InputError, some
 from segbench_lib.records.notebooks import PARTS_TYPE
-from segbench_lib.units import duration, number, plural
+from segbench_lib.units import duration, listing, number, plural
 
 HERE = Path(__file__).parent
 MARK = "†"  # beside a figure that a check has flagged
@@ -137,6 +137,6 @@ _TEMPLATES = jinja2.Environment(
     extensions=["jinja2.ext.do"],
 )
 _TEMPLATES.filters.update(number=number, duration=duration, plural=plural, some=some, fmt=format)
-_TEMPLATES.filters.update(listing=advice.listing, data_uri=data_uri, short=short)
+_TEMPLATES.filters.update(listing=listing, data_uri=data_uri, short=short)
 _TEMPLATES.tests.update(missing=is_missing)
 _TEMPLATES.globals.update(PHRASES, words=words, lines=lines, MARK=MARK, names=advice.names, concerned=advice.concerned)

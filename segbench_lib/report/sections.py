@@ -128,11 +128,12 @@ def training_speed(evidence: Evidence, *own: Html) -> Html:
     """Training time, time to target, ratios, where the time went, and the arithmetic achieved."""
     if not evidence.runs:
         return Html()
-    targets = pooled(evidence, "time-to-target", common=["target_miou"])
-    tflops = pooled(evidence, "tflops", common=["peak_tflops", "peak_precision"])
+    targets = pooled(evidence, "time-to-target", common=["target_miou"], added=["hits"])
+    tflops = pooled(evidence, "tflops", common=["peak_tflops", "peak_precision"], added=["over_matrix", "over_peak"])
     for name in ("matrix", "peak"):
         tflops[f"over_{name}"] = tflops.train_tflops / tflops[f"{name}_tflops"]
         tflops[f"over_{name}_flags"] = tflops.train_tflops_flags
+    by_cards = pooled(evidence, "scaling", common=["setup", "recipe", "cards"], added=["training_speed"])
     kernels = []
     for run in evidence.configurations.query("kind == 'run'").itertuples():
         kernels += [dict(kernel, entrant=run.entrant) for kernel in evidence.records[run.record].kernels[:6]]
@@ -143,7 +144,7 @@ def training_speed(evidence: Evidence, *own: Html) -> Html:
         targets=targets.assign(reached=targets.to_target_s_runs - targets.to_target_s_missed),
         ratios=costs.against_base(evidence),
         tflops=tflops.dropna(subset="train_tflops"),
-        scaling=costs.scaling(evidence, pooled(evidence, "scaling", common=["setup", "recipe", "cards"])),
+        scaling=costs.scaling(evidence, by_cards),
         kernels=kernels,
     )
 
@@ -177,7 +178,7 @@ def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
     """The cards' energy, power and clocks; cost at each machine's price; break-even prices."""
     if not evidence.runs:
         return Html()
-    priced = pooled(evidence, "cost", common=["price_basis", "price_source"])
+    priced = pooled(evidence, "cost", common=["price_basis", "price_source"], added=["source"])
     priced["source"] = [
         "; ".join(filter(None, [source, "list price" if basis == "list" else basis]))
         for source, basis in zip(priced.price_source, priced.price_basis, strict=True)
@@ -215,13 +216,14 @@ def appendix(evidence: Evidence, *own: Html) -> Html:
     return _section("appendix", evidence, own, settings=settings, bundle=bundle, **values)
 
 
-def pooled(evidence: Evidence, table: str, common: Sequence[str] = ()) -> pd.DataFrame:
+def pooled(evidence: Evidence, table: str, common: Sequence[str] = (), added: Sequence[str] = ()) -> pd.DataFrame:
     """Return a row for each configuration that has a figure for a table.
 
-    It pools the columns of `results` that tables.yaml lists for the table. Those in `common` are the same in all runs.
+    It pools the columns of `results` that tables.yaml lists for the table. Those in `common` are the same in all runs,
+    and those in `added` are left to the caller.
     """
-    keys = [one.key for one in columns_of(table) if one.key in evidence.results and one.key not in ["entrant", *common]]
-    rows = evidence.described(keys, common)
+    keys = dict.fromkeys(one.key.removesuffix("_interval") for one in columns_of(table))
+    rows = evidence.described([key for key in keys if key not in ["entrant", "runs", *common, *added]], common)
     return rows[rows.runs > 0].copy()
 
 

@@ -9,9 +9,8 @@ from itertools import zip_longest
 from textwrap import wrap
 from typing import Any, NamedTuple
 
-from segbench_lib.analysis.advice import listing
 from segbench_lib.report.markup import MARK, Html, check_name, data_uri, fill, is_missing, printable, read_yaml
-from segbench_lib.units import number
+from segbench_lib.units import listing, number
 
 LAYOUT = read_yaml("tables.yaml")
 NOT_MEASURED = "–"

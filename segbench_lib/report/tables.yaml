@@ -11,10 +11,7 @@
 #   "{a} of {b}"   a text with the row's columns in braces
 
 tables:
-  # The first page. The notebook 05_report builds its own `headline`, which takes the place of this one.
-  headline:
-    [entrant, mean_iou, pixel_accuracy, train_samples_per_s, to_target_s, inference_samples_per_s, latency_ms,
-     working_memory_gib, runs]
+  # The first page. Its headline table's columns are listed in 05_report.ipynb.
   experiments: [[experiment, Experiment]]  # then the settings that differ
 
   # Recommendations and verdicts
@@ -272,6 +269,11 @@ tables:
     - [gradient_error, Gradients, .1e]
     - [gradient_tolerance, Limit, .1e]
   provenance: [[who, Runs], [hardware, Hardware], [software, Software], [code, Code]]
+
+  # For a report whose notebook gives `analysis.summary` no table of its own.
+  headline:
+    [entrant, mean_iou, pixel_accuracy, train_samples_per_s, to_target_s, inference_samples_per_s, latency_ms,
+     working_memory_gib, runs]
 
 # People's scripts read the CSV files, so a heading outlives its title.
 csv_headings:

@@ -11,6 +11,11 @@ From the outside in:
     monitor    memory, energy and interference
     parity     whether the device computes the same network as float64 on a CPU
     autotune   which of its `recipes` a device runs as `tuned`
+
+    What a step is made of      network, losses, metrics, loaders, augment, distributed
+    What else is timed          probes, cameras
+    What a run keeps and says   config, checkpoint, recorder, provenance, gallery, saving, console, failures
+    After a run                 predict
 """
 
 from typing import TYPE_CHECKING, Any

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from segbench_lib.records.method import LEAST_QUERIES, MOST_QUERIES, WARM_UP_QUERIES
-from segbench_lib.records.schema import Kernel, Latency, Load, Precision, Spread
+from segbench_lib.records.schema import KernelTime, Latency, Load, Precision, Spread
 from segbench_lib.training.engine import DTYPES, Engine
 from segbench_lib.training.loaders import Batch
 from segbench_lib.training.monitor import Monitor
@@ -119,7 +119,7 @@ def _best_product_s(monitor: Monitor, dtype: torch.dtype, side: int) -> float:
     return min(measure([multiply], Repeats(8), monitor).times_s[0])
 
 
-def trace_steps(engine: Engine, batch: Batch, path: Path, steps: int = 3) -> list[Kernel]:
+def trace_steps(engine: Engine, batch: Batch, path: Path, steps: int = 3) -> list[KernelTime]:
     """Save a profiler trace of a few training steps, and return its ten costliest kernels."""
     engine.start_training()
     with engine.device.profiler() as profile:
@@ -139,7 +139,7 @@ def trace_steps(engine: Engine, batch: Batch, path: Path, steps: int = 3) -> lis
     total_us = sum(costs_us.values())
     costliest = sorted(costs_us.items(), key=lambda item: item[1], reverse=True)[:10]
     return [
-        Kernel(name=name[:120], share=cost_us / total_us, ms_per_step=cost_us / steps / 1e3)
+        KernelTime(name=name[:120], share=cost_us / total_us, ms_per_step=cost_us / steps / 1e3)
         for name, cost_us in costliest
         if cost_us > 0
     ]

@@ -79,7 +79,7 @@ class Recorder:
         self.predictions: list[schema.Prediction] = []
         self.step_times: StepTimes | None = None
         self.matrix_tflops: float | None = None
-        self.kernels: list[schema.Kernel] = []
+        self.kernels: list[schema.KernelTime] = []
         self.inference: list[schema.Latency] = []
 
     def forget(self, step: str) -> None:

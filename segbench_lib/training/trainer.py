@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from segbench_lib.errors import Diverged, InputError, RunError
-from segbench_lib.records.schema import Kernel, Latency, Load, Scores, TestScores, TimedEpoch
+from segbench_lib.records.schema import KernelTime, Latency, Load, Scores, TestScores, TimedEpoch
 from segbench_lib.training import probes
 from segbench_lib.training.config import RunConfig
 from segbench_lib.training.engine import GRAPH_CALLS, Engine
@@ -44,7 +44,7 @@ class Trainer:
         self.loop.loader.waited_s = 0.0
         watch = self._monitor.start_watch()
         with self._monitor.memory("train"):
-            start = clock.now()
+            start = clock.now()  # the clock waits for the device to finish its work, here and at the end
             loss, confusion = self.loop.train(epoch, range(len(batches)), on_step)
             train_s = clock.now() - start
         load = self._worst_of_ranks(self._monitor.load(watch))
@@ -85,7 +85,7 @@ class Trainer:
             times = probes.time_steps(self.engine, self._monitor, batch, steps)
         return replace(times, load=self._worst_of_ranks(times.load))
 
-    def trace_steps(self, path: Path) -> list[Kernel]:
+    def trace_steps(self, path: Path) -> list[KernelTime]:
         """Profile a few training steps, and undo what they learnt."""
         with self._undoing_training():
             return probes.trace_steps(self.engine, self.loop.first_batch(), path)

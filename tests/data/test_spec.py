@@ -11,10 +11,9 @@ from test_label_formats import box, frames, offered, photos, write, write_deep
 from segbench_lib.data import formats
 from segbench_lib.data.detect.names import with_suffix
 from segbench_lib.data.formats.mask_files import mask_from_pixels
-from segbench_lib.data.formats.polygons import rectangle
 from segbench_lib.data.formats.search import FoundLabels
 from segbench_lib.data.inspection import detect_spec, format_inspection
-from segbench_lib.data.masks import MaskValue, paint
+from segbench_lib.data.masks import MaskValue
 from segbench_lib.data.read import read_frame, to_class_ids
 from segbench_lib.data.spec import Labels, Pair
 
@@ -64,8 +63,7 @@ def test_the_manuals_example_adds_a_label_format(root, monkeypatch):
     assert "4 like labels/0.boxes" in offered(root)[0]
 
     example = re.search("```python\n(.*?)```", (ROOT / "docs" / "datasets.md").read_text(), re.DOTALL)[1]
-    module = {item.__name__: item for item in (Labels, Pair, FoundLabels, paint, rectangle, with_suffix)}
-    exec(example, module)
+    exec(example, module := {})
     monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, ("Boxes", module["find"])])
 
     found = inspect(root)

@@ -15,6 +15,7 @@ from stopping import as_screening
 
 from segbench_lib import InputError, RunError, analysis, params
 from segbench_lib.analysis.advice import is_final
+from segbench_lib.analysis.evidence import is_settled
 from segbench_lib.analysis.stats import difference
 from segbench_lib.cli import main
 from segbench_lib.errors import OutOfMemory, OutOfTime
@@ -244,7 +245,7 @@ def test_looking_after_every_round_keeps_false_winners_under_five_per_cent(noise
 def test_when_a_screening_is_settled(tmp_path, rate, noise, changes, settled):
     cards = [Card("A", rate, seeds=3, launch_noise=noise, changes=changes), Card("B", 100, seeds=3, launch_noise=noise)]
     evidence = analysis.load("full", save(tmp_path, launches(*cards)))
-    assert analysis.is_settled(evidence, since="2026") == settled
+    assert is_settled(evidence, since="2026") == settled
 
 
 def test_machines_of_other_days_settings_and_batches_meet_in_one_contest(tmp_path):

@@ -8,7 +8,7 @@ from helpers import FORMATS, read
 from made_up import GIB, Card, change
 from reading import tables
 
-from segbench_lib import analysis
+from segbench_lib import InputError, analysis
 from segbench_lib.report import figures, markup
 from segbench_lib.report.tables import LAYOUT
 
@@ -274,6 +274,14 @@ def test_a_column_of_the_results_is_added_to_a_table_by_listing_it(tmp_path, mon
     monkeypatch.setitem(LAYOUT["tables"], "memory", ["entrant", ["epoch_s", "Epoch (s)"], "runs"])
     evidence = analysis.load("quick", made_up.write(tmp_path, [exact(A100, "tuned", 100, seed) for seed in WOBBLE]))
     assert tables(analysis.memory(evidence))["memory"] == [["Run", "Epoch (s)", "Runs"], [TUNED, pytest.approx(32), 3]]
+
+
+@pytest.mark.parametrize(("key", "message"), [("thraeds", "Did you mean 'threads'"), ("host_cpu", "not hold numbers")])
+def test_a_column_that_cannot_be_pooled_is_refused_by_name(tmp_path, monkeypatch, key, message):
+    monkeypatch.setitem(LAYOUT["tables"], "memory", ["entrant", "working_memory_gib", key])
+    evidence = analysis.load("quick", made_up.write(tmp_path, [exact(A100, "tuned", 100, 1)]))
+    with pytest.raises(InputError, match=f"'{key}'.*{message}"):
+        analysis.memory(evidence)
 
 
 def test_a_percentile_that_one_run_lacks_is_left_out(found):

@@ -19,7 +19,7 @@ ENCODINGS = {
     "red": "ids in the red channel",
     "two-tone": "two tones, cut at half brightness",
     "nonzero": "one class wherever they are not 0",
-    "names": "the names of their classes",
+    "names": "class names",
 }
 
 
