@@ -53,6 +53,7 @@ def import_torch(name: str) -> None:
     if "torch._dynamo" in sys.modules:
         return
     # Searching torch's objects for garbage finds none, and would take a sixth of the import and part of every run.
+    was_collecting = gc.isenabled()
     with uninterrupted():
         gc.disable()
         try:
@@ -60,7 +61,8 @@ def import_torch(name: str) -> None:
             importlib.import_module("torch._dynamo")  # any optimiser would, later, where it could be interrupted
             gc.freeze()
         finally:
-            gc.enable()
+            if was_collecting:
+                gc.enable()
 
 
 def find(name: str) -> "Availability":

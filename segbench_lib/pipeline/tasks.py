@@ -80,7 +80,7 @@ class Task(ABC):
         return None
 
     def is_done(self, params: Params) -> bool:
-        """Say whether it can be left out. Ask only once the PrepareTask has set stale records aside."""
+        """Say whether it can be left out. Until the PrepareTask has set stale records aside, it is only a guess."""
         return False
 
     def record(self, folder: Path) -> Path | None:
