@@ -16,6 +16,7 @@ from segbench_lib import data, params
 from segbench_lib.devices.base import Device
 from segbench_lib.models import build_model
 from segbench_lib.records.schema import Candidate, Recipe
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.training import autotune, recipes
 from segbench_lib.training.config import RunConfig
 from segbench_lib.training.console import progress_bar
@@ -25,7 +26,7 @@ from segbench_lib.training.loaders import with_usable_loader
 from segbench_lib.training.losses import class_weights
 from segbench_lib.training.monitor import Monitor
 from segbench_lib.training.network import build_network
-from segbench_lib.training.parity import parity_of
+from segbench_lib.training.parity import DeviceParity
 from segbench_lib.training.timing import Clock, Repeats, Work, measure
 from segbench_lib.training.trainer import Trainer
 
@@ -139,8 +140,10 @@ def search(monitor: Monitor, settings: params.Params, most_s: float) -> Candidat
 def search_as_a_run(device: Device, settings: params.Params) -> list[Candidate]:
     """Time the candidates with a run's own autotuner."""
     config = run_config(device, settings, device.reference())
-    parity = parity_of(device, config.network, len(config.dataset.info.classes), settings)
-    return autotune.Autotuner(device, config.group, config.network, config.dataset, settings, parity).run("bench")
+    parity = DeviceParity(device, config.network, len(config.dataset.info.classes), settings)
+    return autotune.Autotuner(device, config.group, config.network, config.dataset, settings, parity).run(
+        Stamp(settings, "train", device.name)
+    )
 
 
 def search_as_a_long_run(device: Device, settings: params.Params) -> Candidate:
@@ -247,6 +250,6 @@ def run_all(device: Device, settings: params.Params, most_rounds: int, total_s: 
     epochs(Trainer(run_config(device, settings, device.reference(), step_ms), monitor, Clock(device)), "reference")
     found["pipeline_over_bare_loop"] = min(found[f"pipeline_over_bare_loop_{name}"] for name in ("reference", "tuned"))
     release(device)
-    parity = parity_of(device, tuned.network, len(tuned.dataset.info.classes), settings)(tuned.recipe)
+    parity = DeviceParity(device, tuned.network, len(tuned.dataset.info.classes), settings).measure(tuned.recipe)
     found["parity_passed"] = bool(parity and parity.passed)
     print(f"Parity of {tuned.recipe.label}: {'passed' if found['parity_passed'] else 'NOT passed'}")

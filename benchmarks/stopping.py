@@ -13,8 +13,9 @@ from segbench_lib.analysis.evidence import Evidence, is_settled
 from segbench_lib.params import Params
 from segbench_lib.params.hardware import HardwareTable
 from segbench_lib.pipeline.screen import LEAST_ROUNDS
+from segbench_lib.records.folder import Contents
 from segbench_lib.records.schema import Launch
-from segbench_lib.records.store import Contents
+from segbench_lib.records.standing import Entry
 
 MOST_ROUNDS = 12  # about what ten minutes give two configurations
 CASES = [(1.0, 0.01), (1.0, 0.03), (1.0, 0.1), (1.1, 0.01), (1.1, 0.03)]  # the true lead, and a launch's noise
@@ -33,7 +34,7 @@ def screen(lead: float, noise: float, seed: int) -> tuple[str, int]:
     ]
     launches = [Launch.model_validate(as_screening(record)) for record in made_up.records(cards, seed)]
     for rounds in range(LEAST_ROUNDS, MOST_ROUNDS + 1):
-        so_far = Contents({str(at): launch for at, launch in enumerate(launches) if launch.run.seed <= rounds})
+        so_far = Contents([Entry(Path(), launch, "", b"") for launch in launches if launch.run.seed <= rounds])
         evidence = Evidence("made up", so_far, HardwareTable(), Params(), Path())
         if is_settled(evidence, since=""):
             break

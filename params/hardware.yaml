@@ -1,14 +1,14 @@
-# Vendor peaks, list prices, and your machines' prices. Edit it, or name your own file as `hardware_table`.
+# Vendor peaks, and your machines' prices. Edit it, or name your own file as `hardware_table`.
 # docs/machines.md explains `machines`.
 #
 # match:        a card applies when every word of one of these texts is in the name that the device reports.
-#               The first card that matches wins. A card with no entry gets no vendor peak and no list price.
+#               The first card that matches wins. A card with no entry gets no vendor peak.
 #               A MIG or GRID slice matches only a text that names a slice, such as "A100 MIG 1g.10gb".
 # peak_tflops:  dense (no sparsity). Unless an entry says otherwise, vendors' figures as collected in
 #               github.com/stas00/ml-engineering. Where a precision has no figure, the card's highest peak
 #               serves as the bound.
-# usd_per_hour: for one card. These are list prices from third parties, unconfirmed and soon old. Put in what
-#               you would pay. No Gaudi price could be confirmed, so none is given.
+# usd_per_hour: no price is shipped. Add one to a card, with its price_date, and it prices every machine with that
+#               card that has no entry under `machines`.
 format: 2
 
 machines:
@@ -25,24 +25,15 @@ cards:
   - name: NVIDIA H200 SXM
     match: [H200]
     peak_tflops: {fp32: 67, tf32: 494.5, bf16: 989, fp16: 989}
-    usd_per_hour: 4.22
-    price_date: "2026"
-    price_source: spheron.network
   - name: NVIDIA H100 SXM
     match: [H100 HBM3, H100 SXM, H100 SXM5]
     peak_tflops: {fp32: 67, tf32: 494.5, bf16: 989, fp16: 989}
-    usd_per_hour: 3.78
-    price_date: 2026-05-07
-    price_source: Lambda, as listed by techbytes.app
   - name: NVIDIA H100 PCIe
     match: [H100 PCIe]
     peak_tflops: {fp32: 51, tf32: 378, bf16: 756, fp16: 756}
   - name: NVIDIA A100 80GB
     match: [A100 80GB]
     peak_tflops: {fp32: 19.5, tf32: 156, bf16: 312, fp16: 312}
-    usd_per_hour: 2.50
-    price_date: 2026-05-07
-    price_source: Modal, as listed by techbytes.app
   - name: NVIDIA A100
     match: [A100]
     peak_tflops: {fp32: 19.5, tf32: 156, bf16: 312, fp16: 312}
@@ -63,9 +54,6 @@ cards:
   - name: NVIDIA T4         # third-party listings
     match: [T4]
     peak_tflops: {fp32: 8.1, fp16: 65}
-    usd_per_hour: 0.59
-    price_date: 2026-05-07
-    price_source: Modal, as listed by techbytes.app
   - name: Intel Gaudi 3
     match: [GAUDI3, Gaudi 3]
     peak_tflops: {fp32: 229, tf32: 459, bf16: 1677}

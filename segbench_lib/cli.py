@@ -84,7 +84,7 @@ def _import(arguments: argparse.Namespace) -> int:
     from segbench_lib.records.importing import import_files
 
     import_files(arguments.files, _saved_settings(arguments), arguments.machine)
-    return _render(arguments)  # which reads the settings again: an imported report may have brought its own
+    return _render(arguments)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:

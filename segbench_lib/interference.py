@@ -74,7 +74,7 @@ class InterferenceWatch:
 
         return Load(
             signs=causes,
-            run_queue_share=share(waited_s),
+            run_queue_share=None if others_s is None else share(waited_s),
             other_cores=share(others_s),
             steal_share=steal_share,
             pressure_share=share(pressure_s),
@@ -113,9 +113,10 @@ def _read_counters(pids: set[int]) -> _Counters:
     for pid in pids:
         for thread in _threads(pid):
             fields = _text(f"proc/{pid}/task/{thread}/schedstat").split()
-            if fields:
-                ran_s[thread] = int(fields[0]) / 1e9
-            if fields and pid in working:
+            if not any(map(int, fields)):  # a sandbox such as gVisor shows counters, but leaves them at zero
+                continue
+            ran_s[thread] = int(fields[0]) / 1e9
+            if pid in working:
                 waited_s[thread] = int(fields[1]) / 1e9
     idle_s, stolen_s = _core_times_s()
     pressure = re.search(r"some .*total=(\d+)", _text("proc/pressure/cpu"))
@@ -128,7 +129,7 @@ def _core_times_s() -> tuple[float | None, float | None]:
     rows = re.findall(r"^cpu(\d+) (.*)", _text("proc/stat"), re.MULTILINE)
     allowed = os.sched_getaffinity(0) if rows else set()
     ticks = [list(map(int, row.split())) for core, row in rows if int(core) in allowed]
-    if not ticks or len(ticks) < len(allowed):  # some containers renumber their cores
+    if not any(map(any, ticks)) or len(ticks) < len(allowed):  # a container may count nothing, or renumber its cores
         return None, None
     idle = sum(row[3] + row[4] for row in ticks)  # idle, and waiting for a disk
     stolen = sum(row[7] for row in ticks)

@@ -1,4 +1,4 @@
-"""`python -m segbench_lib.probe QUESTION DEVICE DETAILS`: answers about a device or a model, as a last line of JSON.
+"""`python -m segbench_lib.probe QUESTION DEVICE < DETAILS`: answers about a device or a model, in a line of JSON.
 
 The pipeline asks in a process of its own, in that device's environment, so it never imports torch or holds a
 card. Only the standard library is imported until the environment is known to be complete.
@@ -43,18 +43,25 @@ def describe_environment(device: str) -> dict[str, Any]:
     return environment(opened, "", {}, libraries=installed_libraries()).model_dump(mode="json")
 
 
-def files_of_model(device: str, model: str, classes: int, width: int | None, arguments: Any) -> dict[str, Any]:
-    """Build a user's model, and list the files that this opens."""
-    from segbench_lib.devices.registry import find
+def watch_models(device: str, models: list[dict[str, Any]], shape: tuple[int, int, int]) -> dict[str, Any]:
+    """Build and run the user's models and loss, and say what they rest on. Each of `models` is its settings."""
+    from segbench_lib.devices.registry import import_torch
 
-    find(device)  # the process is then set up as a kernel's is
-    from segbench_lib.models import build_model
-    from segbench_lib.records.model_code import watch_files
+    import_torch(device)  # the process is then set up as a kernel's is
+    from segbench_lib.models.pretrained import weights_file
+    from segbench_lib.models.watch import watch
+    from segbench_lib.params.schema import TrainingSettings
+    from segbench_lib.records.model_code import file_digest
+    from segbench_lib.training.losses import check_loss
 
-    return watch_files(lambda: build_model(model, classes, width, 0, arguments)).model_dump()
+    settings = [TrainingSettings(**values) for values in models]
+    watched = watch(settings, shape, lambda: check_loss(settings[0], shape[0]))
+    if settings[0].first_weights:  # a name on the hub can move
+        watched.network["file of first weights"] = file_digest(weights_file(settings[0].first_weights))
+    return watched.model_dump()
 
 
-QUESTIONS: dict[str, Any] = {"devices": find_devices, "environment": describe_environment, "model": files_of_model}
+QUESTIONS: dict[str, Any] = {"devices": find_devices, "environment": describe_environment, "models": watch_models}
 
 
 def answer(question: str, device: str, details: str) -> dict[str, Any]:
@@ -67,5 +74,5 @@ def answer(question: str, device: str, details: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     gc.disable()  # searching torch for garbage would take a quarter of this process's short life
-    print(json.dumps(answer(*sys.argv[1:])))
+    print(json.dumps(answer(sys.argv[1], sys.argv[2], sys.stdin.read())))
     gc.freeze()  # nor as it exits

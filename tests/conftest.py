@@ -62,9 +62,11 @@ def here(monkeypatch, capsys):
     from segbench_lib.cli import main
     from segbench_lib.pipeline import environments, screen, tasks
 
-    def answer(command, **_):
+    def answer(command, input, **options):
         assert command[:3] == [sys.executable, "-m", probe.__name__]
-        return subprocess.CompletedProcess(command, 0, json.dumps(probe.answer(*command[3:])), "")
+        if command[3] == "models":  # what it sees depends on a fresh process
+            return subprocess.run(command, input=input, **options)
+        return subprocess.CompletedProcess(command, 0, json.dumps(probe.answer(*command[3:], input)), "")
 
     def run(*arguments, expect=0, renders=False):
         with monkeypatch.context() as patch:

@@ -164,7 +164,7 @@ def test_commands_go_on_from_finished_work_and_repeat_none(project, here):
     before = contents(folder := project / "executed" / "finished", *work)
     said = here("all", "--profile", "finished", "--set=retimes=0").stdout
     assert "Skipping 2 finished runs" in said and "The sweep of cpu is already done" in said
-    assert contents(folder, *work) == before and not any(folder.glob("superseded")) and "Moved" not in said
+    assert contents(folder, *work) == before and not any(folder.glob("superseded")) and "again" not in said
 
 
 @needs_time

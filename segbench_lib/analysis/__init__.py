@@ -1,6 +1,7 @@
 """From records to numbers and decisions. `segbench_lib.report` puts them into words, tables and figures.
 
     evidence.py        `load`, which takes these steps in order:
+    terms.py           the prices and margins that hold, among the reader's and the imported
     tables.py          records as DataFrames. A new column starts here
     configurations.py  which runs are repeats of each other
     best_case.py       how fast a slowed run might have been

@@ -15,6 +15,8 @@ SLOWED = ("disturbed", "unsteady", "no step probe")
 STEPS = {
     "host-bound": "Give {} more workers or a faster host; “make sweep” shows which.",
     "not tuned": "Run the tuned recipe on {}.",
+    "less tuning": "Run {} again with the same compile and autotune settings as its rival.",
+    "measured differently": "Run {} again with this release (--redo).",
     "small profile": "Run “make screen” on each card to rank its speed, then “make report PROFILE=full”.",
     "no price": "Name each machine (setting: machine), and give its price under “machines” in params/hardware.yaml.",
     "not measured": "Run “make report” for {} in full.",

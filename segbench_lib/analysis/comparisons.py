@@ -63,7 +63,7 @@ def best_against_best(runs: list[Row], judge: Judge) -> pd.DataFrame:
 def before_and_after(runs: list[Row], judge: Judge) -> pd.DataFrame:
     """Compare each change of driver or libraries on one machine. `ratio` is after over before."""
     rows: list[Row] = []
-    all_but_software = [*SAME_MACHINE, "threads", "method", *MEASURING_DEFAULTS]
+    all_but_software = [*SAME_MACHINE, "threads", *MEASURING_DEFAULTS]
     for own_runs in grouped(runs, lambda run: repr([run[key] for key in all_but_software])).values():
         # New software may make autotuning choose anew. Only where one software ran several ways are those kept apart.
         is_mixed = len(set(map(_software, own_runs))) < len({run["entrant"] for run in own_runs})

@@ -1,6 +1,6 @@
 """Which runs are repeats of each other, and a name for each group that says how it differs from the others.
 
-    experiment     the same data, network and training settings
+    experiment     the same data, network, steps, method and training settings
     setup          one device of one machine, with its software
     configuration  a setup with a recipe and a number of cards, in one experiment. Its name is in the column `entrant`,
                    and without the experiment in `contender`
@@ -16,11 +16,17 @@ from typing import Any, TypeVar
 import pandas as pd
 
 from segbench_lib.analysis.tables import MEASURING_DEFAULTS, TRAINING_DEFAULTS, Row
-from segbench_lib.records.cache import PACE_FREE_SETTINGS
+from segbench_lib.params import Params
+from segbench_lib.params.types import read_by
 
 # `accumulate` is how a card copes with the batch, so it tells configurations apart and not experiments.
-EXPERIMENT = ["is_screening", "data", "parameters", "classes", "crop_height", "crop_width"]
+EXPERIMENT = ["is_screening", "data", "classes", "crop_height", "crop_width", "method", "steps"]
 EXPERIMENT += [name for name in TRAINING_DEFAULTS if name != "accumulate"]
+# A network is known by these and not by its name, since two machines' copies of one builder may differ.
+NETWORK = ["model_code", "parameters", "forward_flops", "layers"]
+_SHAPING = ["model", "width", "model_args", "classes", "crop_height", "crop_width"]  # the network follows from these
+EXPERIMENT += NETWORK
+_NOT_SCREENED = ["data", *(TRAINING_DEFAULTS.keys() - set(read_by(Params, "screen")))]
 # These cannot change how long one query takes.
 BATCH_SETTINGS = ["batch_size", "learning_rate", "warmup_epochs"]
 HOST = ["device", "host_cpu", "host_cores", "system"]
@@ -40,7 +46,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Ro
 def name_configurations(results: pd.DataFrame) -> pd.DataFrame:
     """Add the columns that name a run's experiment, setup and configuration, and `is_replaced`."""
     results = results.assign(is_screening=results.kind == "screening", machine_name=_machine_names(results))
-    results = name_setups(results)
+    results = name_setups(results.assign(layers=_layers(results)))
     rows = results.to_dict("records")
 
     experiments = _experiment_names(rows)
@@ -78,7 +84,22 @@ def name_setups(table: pd.DataFrame) -> pd.DataFrame:
 def differing_settings(rows: Sequence[Row]) -> list[str]:
     """List the settings that differ among the trained runs, or among the screenings."""
     kinds = grouped(map(_experiment_settings, rows), lambda row: row["is_screening"])
-    return [name for name in EXPERIMENT if any(_variants(alike, [name]) > 1 for alike in kinds.values())]
+    names = [name for name in EXPERIMENT if any(_variants(alike, [name]) > 1 for alike in kinds.values())]
+    alike_in_settings = grouped(
+        map(_experiment_settings, rows), lambda row: repr([row[name] for name in ["is_screening", *_SHAPING]])
+    )
+    unexplained = [
+        name for name in NETWORK if any(_variants(alike, [name]) > 1 for alike in alike_in_settings.values())
+    ]
+    return [name for name in names if name not in NETWORK or name in [*unexplained, "parameters"]]
+
+
+def _layers(results: pd.DataFrame) -> pd.Series:
+    """Give records from before layers were noted those of the only network that is otherwise the same."""
+    same_otherwise = [results[name].astype(str) for name in ("model", *NETWORK) if name != "layers"]
+    known = results.layers.mask(results.layers == "").groupby(same_otherwise)
+    only_one = known.transform("first").where(known.transform("nunique") == 1, "")
+    return results.layers.mask(results.layers == "", only_one)
 
 
 def _machine_names(results: pd.DataFrame) -> pd.Series:
@@ -105,7 +126,7 @@ def _software_and_host(row: Row) -> Row:
         "cores": row["host_cores"],
         **{key: row.get(key) for key in ("threads", "system", *MEASURING_DEFAULTS)},
         **row["versions"],
-        "code": row["method"],
+        "code": None if "method" in row else row["code"],  # for a run, it tells experiments apart
     }
 
 
@@ -150,7 +171,7 @@ def _trait_text(name: str, value: Any) -> str:
 
 def _experiment_settings(row: Row) -> Row:
     """Return what makes an experiment. A screening learns nothing, and each machine draws its own frames."""
-    ignored = ["data", *PACE_FREE_SETTINGS] if row["is_screening"] else []
+    ignored = _NOT_SCREENED if row["is_screening"] else []
     return {name: None if name in ignored else row[name] for name in EXPERIMENT}
 
 

@@ -13,14 +13,18 @@ from segbench_lib.analysis.advice import is_final
 from segbench_lib.analysis.best_case import add_best_cases, is_quiet
 from segbench_lib.analysis.configurations import name_configurations, name_setups
 from segbench_lib.analysis.pooling import RunFlags, summarise
+from segbench_lib.analysis.terms import prices_in_force, rules_in_force
 from segbench_lib.analysis.verdicts import Judge
 from segbench_lib.errors import InputError, some, suggest
 from segbench_lib.files import project_folder
 from segbench_lib.params import Params
 from segbench_lib.params.hardware import HardwareTable, read_hardware
 from segbench_lib.params.profiles import explain
+from segbench_lib.records.folder import Contents, read_folder
+from segbench_lib.records.redact import Scrubber
 from segbench_lib.records.schema import Measured
-from segbench_lib.records.store import Contents, is_baseline, read_folder, record_files
+from segbench_lib.records.standing import Entry
+from segbench_lib.records.store import record_files
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 
@@ -40,29 +44,31 @@ class Evidence:
     def __init__(self, name: str, contents: Contents, hardware: HardwareTable, rules: Params, folder: Path):
         self.name = name
         self.contents = contents
-        self.hardware = hardware
+        self.own_hardware = hardware
+        self.prices = prices_in_force(hardware, contents.entries, Scrubber.of_results(folder))
+        self.hardware = self.prices.table
         self.rules = rules
         self.folder = folder
-        measured = {path: record for path, record in contents.records.items() if isinstance(record, Measured)}
-        self.records = list(measured.values())  # a table's column `record` is an index into these
+        measured = [entry for entry in contents.entries if isinstance(entry.record, Measured)]
+        self.records: list[Measured] = contents.of(Measured)  # a table's column `record` is an index into these
         self._epochs = tables.epochs(self.records)
 
         self.results = pd.DataFrame(columns=[*FIRST_COLUMNS, "record"])
         self.findings = pd.DataFrame(columns=validity.FINDING_COLUMNS)
         self._gaps: accuracy.Gaps = {}
         if measured:
-            self._read_and_check(list(measured))
+            self._read_and_check(measured)
         self.flags = RunFlags(self.findings)
         self._judge = Judge(self.flags, self._gaps, rules.speed_margin, rules.quality_margin)
         # Copied now, so that a reader who edits `results` in a notebook does not change a verdict.
         self.runs: list[tables.Row] = self.results.to_dict("records")
         self._current_runs = [run for run in self.runs if not run["is_replaced"]]
 
-    def _read_and_check(self, paths: list[str]) -> None:
+    def _read_and_check(self, entries: list[Entry]) -> None:
         """Build `results`, one group of columns after another, and `findings`."""
         results = tables.runs(self.records, self.hardware)
-        results["imported"] = [path.startswith("imported/") for path in paths]
-        results["is_baseline"] = list(map(is_baseline, paths))
+        results["imported"] = [entry.is_imported for entry in entries]
+        results["is_baseline"] = [entry.standing == "baseline" for entry in entries]
         results = name_configurations(results)
         results = add_best_cases(results, self._epochs)
         self._gaps = accuracy.quality_gaps(results)
@@ -154,16 +160,20 @@ def load(
     speed_margin: float | None = None,
     quality_margin: float | None = None,
 ) -> Evidence:
-    """Read the records in `<workdir>/executed/<results>`; with no name, those of the folder written last."""
+    """Read the records in `<workdir>/executed/<results>`; with no name, those of the folder written last.
+
+    A margin or a target that is None comes from the imported reports, or else is the default.
+    """
     given = {"target_miou": target_miou, "speed_margin": speed_margin, "quality_margin": quality_margin}
+    given = {key: value for key, value in given.items() if value is not None}
     try:
-        rules = Params.model_validate({key: value for key, value in given.items() if value is not None})
+        Params.model_validate(given)
     except ValidationError as error:
         raise InputError(explain(error, "analysis.load")) from None
 
     executed = project_folder() / Path(workdir or ".").expanduser() / "executed"
     written_at = {}
-    for folder in sorted(executed.glob("*")):
+    for folder in sorted(executed.glob("[!.]*")):
         if files := record_files(folder):
             written_at[folder.name] = max(file.stat().st_mtime for file in files)
     if results is None:
@@ -172,7 +182,9 @@ def load(
         hint = suggest(str(results), written_at) if written_at else "Run `make report`, or `segbench import`."
         raise InputError(f"There are no records in {executed / str(results)}. {hint}")
     folder = executed / results
-    return Evidence(results, read_folder(folder), read_hardware(hardware_table), rules, folder)
+    contents = read_folder(folder)
+    rules = Params.model_validate(rules_in_force(given, contents.entries))
+    return Evidence(results, contents, read_hardware(hardware_table), rules, folder)
 
 
 def is_settled(evidence: Evidence, since: str) -> bool:

@@ -14,7 +14,7 @@ from segbench_lib.analysis.tables import CAMERA_SETTINGS, GROUP_OF, Row
 from segbench_lib.records.method import LEAST_QUERIES
 
 # Speeds are compared as ratios, so their centre is the geometric mean.
-GEOMETRIC_GROUPS = ("throughput", "step", "inference", "warm_up")
+GEOMETRIC_GROUPS = ("throughput", "step", "inference", "latency", "warm_up")
 # A run gives way to any whose worst flag ranks lower. Slow runs stay: dropping them would be bias.
 SEVERITY = {"mark": 0, "slow": 0, "retime": 1, "void": 2}
 

@@ -12,8 +12,8 @@ import pandas as pd
 
 from segbench_lib.params.hardware import HardwareTable
 from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
-from segbench_lib.records.cache import same_method
-from segbench_lib.records.schema import Environment, Latency, Load, Measured, Result
+from segbench_lib.records.inputs import code_parts
+from segbench_lib.records.schema import Environment, Latency, Load, Measured, Result, interference
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 
@@ -26,8 +26,9 @@ GROUPS = {
     "throughput": "train_samples_per_s training_s epoch_s train_tflops training_usd_per_million card_hours",
     "target": "to_target_s to_target_samples to_targets_s cold_to_target_s to_target_usd",
     "step": "step_mean_ms step_min_ms step_max_ms matrix_tflops",
-    "inference": "inference_samples_per_s latency_ms test_samples_per_s inference_tflops inference_usd_per_million "
+    "inference": "inference_samples_per_s test_samples_per_s inference_tflops inference_usd_per_million "
     "samples_per_s p50_ms p90_ms p99_ms",
+    "latency": "latency_ms",
     "memory": "working_memory_gib peak_reserved_gib headroom_gib peak_allocated_gib average_allocated_gib "
     "warm_up_peak_gib train_peak_gib validation_peak_gib test_peak_gib inference_peak_gib",
     "energy": "energy_wh sample_energy_j power_w clock_mhz throttled_share",
@@ -74,7 +75,7 @@ def epochs(records: Sequence[Any]) -> pd.DataFrame:
         for epoch in record.history:
             row = {"record": number} | _fields(epoch, "epoch", "samples", "train_s", "val_s", "elapsed_s")
             row["samples_per_s"] = epoch.samples / epoch.train_s
-            row["disturbed"] = bool(_interference([epoch.load]))
+            row["disturbed"] = bool(interference([epoch.load]))
             for split in ("train", "val"):
                 scores = _fields(getattr(epoch, split, None), "loss", "pixel_accuracy", "mean_iou", "f1")
                 row |= {f"{split}_{name}": score for name, score in scores.items()}
@@ -152,9 +153,10 @@ def _gib(size_bytes: float | None) -> float:
     return np.nan if size_bytes is None else size_bytes / GIB
 
 
-def _interference(loads: Iterable[Load | None]) -> list[str]:
-    """List the kinds of other work on the machine that were seen during these timed intervals."""
-    return sorted({kind for load in loads if load for kind in load.signs})
+def _interference(name: str, loads: Iterable[Load | None]) -> Row:
+    """Give the kinds of other work that were seen during these timed intervals, and whether that was checked."""
+    signs = interference(loads)
+    return {f"{name}_signs": signs or [], f"{name}_watched": signs is not None}
 
 
 def _machine(environment: Environment) -> Row:
@@ -164,7 +166,7 @@ def _machine(environment: Environment) -> Row:
         "is_cpu": environment.kind == "cpu",
         "driver": environment.driver or "unknown",
         "versions": {name: version for name, version in environment.versions.items() if name != "segbench"},
-        "method": same_method(environment.code),
+        "code": environment.code,
     }
 
 
@@ -180,6 +182,7 @@ def _identity(record: Measured) -> Row:
         **_machine(record.environment),
         **{key: record.params.get(key, default) for key, default in (TRAINING_DEFAULTS | MEASURING_DEFAULTS).items()},
         "kind": kind,
+        "is_first_format": isinstance(record, Result) and record.format == 1,
         "release": record.environment.versions.get("segbench", "unknown"),
         "in_effect": record.recipe.model_dump(),
         "disturbed_losers": None if is_unknown else sum(bool(loser.signs) for loser in losers),
@@ -200,6 +203,8 @@ def _workload(record: Measured) -> Row:
         "data_cautions": [note.removeprefix("Caution: ") for note in data.notes if note.startswith("Caution: ")],
         "classes": len(data.classes),
         "parameters": record.model.parameters,
+        "layers": record.model.layers or "",
+        **{name: part or "" for name, part in code_parts(record.environment.code).items()},
         "forward_flops": record.model.forward_flops or None,
         "train_flops": record.model.train_flops or None,
     }
@@ -276,9 +281,8 @@ def _training(record: Any) -> Row:
         "warm_up_s": warm_up_s,
         "warm_ups": warm_ups,
         "resumed_at": timing.resumed_at_epochs,
-        "training_signs": _interference(epoch.load for epoch in history),
-        "step_signs": _interference([timing.load]),
-        "watched_load": any(interval.load for interval in (*history, timing, *record.inference)),
+        **_interference("training", (epoch.load for epoch in history)),
+        **_interference("step", [timing.load]),
     }
 
 
@@ -306,7 +310,7 @@ def _inference(record: Measured) -> Row:
         "quick_latency_ms": single and lower_quartile_ms(single),
         "test_samples_per_s": test_rate,
         "top_inference_samples_per_s": max(rates, default=None),
-        "inference_signs": _interference(probe.load for probe in probes),
+        **_interference("inference", (probe.load for probe in probes)),
     }
 
 
@@ -367,11 +371,11 @@ def _prices(record: Measured, row: Row, hardware: HardwareTable) -> Row:
     card = hardware.find(row["hardware"])
     peak = card.peak(record.recipe.precision) if card else None
     watts = None if np.isnan(row["card_power_w"]) else row["card_power_w"]
-    if row["is_cpu"]:
-        watts = 0.0  # a CPU has no meter, so the machine's `host_watts` is all that it draws
     machine = record.environment.machine
-    price = hardware.price(machine, row["hardware"], row["cards"], watts)
-    one_card = hardware.price(machine, row["hardware"], 1, watts).usd_per_hour  # inference uses one
+    price = hardware.price(machine, row["hardware"], None if row["is_cpu"] else row["cards"], watts)
+    one_card = hardware.price(
+        machine, row["hardware"], None if row["is_cpu"] else 1, watts
+    ).usd_per_hour  # inference uses one
     return {
         "peak_tflops": peak and peak[0],
         "peak_precision": peak and peak[1],

@@ -23,6 +23,7 @@ WINOGRAD_GAIN = 2.25  # fp32 convolutions may do this many times fewer products 
 MATRIX_SLACK = 4.0  # with no vendor peak, the bound is this many times the measured matrix rate
 
 WALL = ("throughput", "target")  # the groups of columns that the wall clock measures
+QUERIES = ("inference", "latency")
 FINDING_COLUMNS = ["record", "rule", "check", "effect", "affects", "tripped"]
 
 
@@ -43,9 +44,9 @@ class Rule(NamedTuple):
     limit: float = 0
 
 
-def _seen(column: str) -> Callable[[pd.DataFrame], pd.Series]:
-    """Measure the kinds of interference in a column, for the runs that watched for any."""
-    return lambda r: r[column].map(len).where(r.watched_load)
+def _seen(name: str) -> Callable[[pd.DataFrame], pd.Series]:
+    """Measure the kinds of interference during `training`, `step` or `inference`, where that could be checked."""
+    return lambda r: r[f"{name}_signs"].map(len).where(r[f"{name}_watched"])
 
 
 _PEAK = "above the peak"
@@ -54,21 +55,21 @@ _MEMORY = "not a true peak"
 RULES = {
     "wall_peak": Rule(_PEAK, "void", WALL, lambda r: r.train_tflops / r.limit_tflops, 1),
     "step_peak": Rule(_PEAK, "void", ("step",), lambda r: r.step_tflops / r.limit_tflops, 1),
-    "inference_peak": Rule(_PEAK, "void", ("inference",), lambda r: r.top_inference_tflops / r.limit_tflops, 1),
+    "inference_peak": Rule(_PEAK, "void", QUERIES, lambda r: r.top_inference_tflops / r.limit_tflops, 1),
     # One clock times both steps and queries.
-    "window": Rule(_CLOCK, "void", ("step", "inference"), lambda r: r.step_over_window, TIMER_SLACK),
-    "no_window": Rule(_CLOCK, "void", ("step", "inference"), lambda r: r.step_over_wall, 1 / UNWITNESSED_BELOW),
+    "window": Rule(_CLOCK, "void", ("step", *QUERIES), lambda r: r.step_over_window, TIMER_SLACK),
+    "no_window": Rule(_CLOCK, "void", ("step", *QUERIES), lambda r: r.step_over_wall, 1 / UNWITNESSED_BELOW),
     "fast_epochs": Rule(_CLOCK, "void", ("step", *WALL), lambda r: r.wall_over_window, TIMER_SLACK),
     "stated_rate": Rule(_CLOCK, "void", WALL, lambda r: abs(r.stated_samples_per_s / r.train_samples_per_s - 1), 0.01),
     "stated_score": Rule("scores restated", "mark", ("quality",), lambda r: abs(r.stated_mean_iou - r.mean_iou), 1e-3),
-    "busy_epochs": Rule("disturbed", "retime", ("throughput", "energy", "warm_up"), _seen("training_signs")),
+    "busy_epochs": Rule("disturbed", "retime", ("throughput", "energy", "warm_up"), _seen("training")),
     # Seeds are compared in pairs, so none can give way to another.
-    "busy_run": Rule("disturbed", "slow", ("target",), _seen("training_signs")),
-    "busy_steps": Rule("disturbed", "retime", ("step",), _seen("step_signs")),
-    "busy_queries": Rule("disturbed", "retime", ("inference",), _seen("inference_signs")),
-    "busy_search": Rule("disturbed autotuning", "mark", (*WALL, "step", "inference"), lambda r: r.doubted_losers),
+    "busy_run": Rule("disturbed", "slow", ("target",), _seen("training")),
+    "busy_steps": Rule("disturbed", "retime", ("step",), _seen("step")),
+    "busy_queries": Rule("disturbed", "retime", QUERIES, _seen("inference")),
+    "busy_search": Rule("disturbed autotuning", "mark", (*WALL, "step", *QUERIES), lambda r: r.doubted_losers),
     "slow_epochs": Rule("unsteady", "slow", (*WALL, "energy"), lambda r: r.unexplained_training, UNSTEADY_FROM),
-    "slow_queries": Rule("unsteady", "slow", ("inference",), lambda r: r.unexplained_inference, UNSTEADY_FROM),
+    "slow_queries": Rule("unsteady", "slow", QUERIES, lambda r: r.unexplained_inference, UNSTEADY_FROM),
     "starved": Rule("host-bound", "slow", (*WALL, "energy"), lambda r: 1 / r.fed_share, 1 / HOST_BOUND_BELOW),
     "shared_frames": Rule("leakage", "mark", ("quality",), lambda r: r.shared_test_crops),
     "near_frames": Rule("leakage", "mark", ("quality",), lambda r: r.near_test_frames, NEAR_DUPLICATES),
@@ -77,9 +78,10 @@ RULES = {
     "mapped_frames": Rule(_MEMORY, "void", ("memory",), lambda r: r.mapped_gib / r.peak_allocated_gib, MAPPED_SHARE),
     "mapped_files": Rule(_MEMORY, "void", ("memory",), lambda r: r.counts_more_files),
     "parity": Rule("parity", "mark", (*GROUPS,), lambda r: r.parity_failed.astype(float).where(r.output_error.notna())),
-    "lower_quality": Rule("lower quality", "mark", ("quality", *WALL, "inference"), lambda r: r.trails_by),
+    "lower_quality": Rule("lower quality", "mark", ("quality", *WALL, *QUERIES), lambda r: r.trails_by),
     "few_seeds": Rule("too few seeds", "mark", ("quality",), lambda r: LEAST_SEEDS - r.seeds),
     "warm_ups": Rule("restarted", "void", ("warm_up",), lambda r: r.warm_ups, 1),
+    "other_release": Rule("measured differently", "void", ("latency", "warm_up"), lambda r: r.meets_later_format),
     "unlearned": Rule("unlearned classes", "mark", (), lambda r: r.unlearned.map(len).where(r.mean_iou.notna())),
     "few_targets": Rule("too few seeds", "mark", ("target",), lambda r: LEAST_SEEDS - r.timed_seeds),
 }
@@ -116,7 +118,10 @@ def _derived_columns(runs: pd.DataFrame) -> pd.DataFrame:
     leaked_pixels = runs.test_pixels_in_train.where(runs.test_pixels_in_train > LEAKED_PIXELS)
     leaked = np.fmax(runs.test_crops_sharing_frame, leaked_pixels)
     rival_leaves_files_out = (runs.is_cpu & ~runs.counts_files).groupby(runs.experiment).transform("any")
+    # On a card, format 1 sent labels back as int32, and let compiled runs share a cache.
+    has_later_rival = (~runs.is_first_format).groupby(runs.workload).transform("any")
     columns = {
+        "meets_later_format": runs.is_first_format & ~runs.is_cpu & has_later_rival,
         "counts_more_files": (runs.counts_files & rival_leaves_files_out).where(runs.peak_allocated_gib.notna()),
         "limit_tflops": peak_tflops.fillna(MATRIX_SLACK * runs.matrix_tflops.where(is_probe_quiet)),
         "step_tflops": runs.step_samples_per_s / runs.cards * runs.train_flops / 1e12,

@@ -81,6 +81,7 @@ class Side:
         self.info = runs[0]  # for what all its runs have in common
         self.setup = self.info["setup"]
         self.recipe = self.info["recipe"]
+        self.tuning = _tuning_allowed(self.info)
         self.lone_sd = asked.lone_sd * (2 if self.info["is_cpu"] else 1)
         runs = [run for run in runs if run[asked.column] > 0]
         self.used, self.set_aside, self.checks = flags.pool(runs, asked.column)
@@ -175,6 +176,7 @@ class Judge:
         if best_of_each:
             tuned_setups = {info["setup"] for info in infos.values() if info["recipe"] == "tuned"}
             rest = self._other_setups(top, rest, tuned_setups)
+        self._spare_the_less_tuned(top, rest, usable)
         if top.mostly_misses:
             verdict.limit("missed target", _names(usable), blocks=True)
         self._rank(verdict, top, rest)
@@ -202,6 +204,18 @@ class Judge:
                 side.best_case = np.full_like(side.measured, np.inf)
                 side.slowed_by = ["not tuned"]
         return others
+
+    def _spare_the_less_tuned(self, top: Side, rest: list[Side], sides: list[Side]) -> None:
+        """A machine that was allowed less tuning might be faster with more. So it loses only on equal terms."""
+        leaders = [side for side in sides if _is_same_machine(side, top)]
+        for side in rest:
+            own = [one for one in sides if _is_same_machine(one, side)]
+            has_had_its_chance = any(one.tuning >= top.tuning for one in own)
+            if side.recipe != "tuned" or has_had_its_chance:
+                continue
+            if not any(leader.tuning <= side.tuning and self._beats(leader, side) for leader in leaders):
+                side.best_case = np.full_like(side.measured, np.inf)
+                side.slowed_by = ["less tuning"]
 
     def _rank(self, verdict: Verdict, top: Side, rest: list[Side]) -> None:
         """Fill in the outcome, the ratio and the reasons for doubt. `top` is the best as measured."""
@@ -273,7 +287,7 @@ class Judge:
                 verdict.limit("quality may be lower", [one.name], blocks=True)
             elif one is not other and not (gap and gap.low > -self.quality_margin):
                 verdict.limit("quality not shown equal", [one.name])
-        verdict.limit("parity not measured", [one.name for one in leaders if math.isnan(one.info["output_error"])])
+        verdict.limit("parity not checked", [one.name for one in leaders if math.isnan(one.info["output_error"])])
 
     def _blame_noise(self, verdict: Verdict, top: Side, unbeaten: list[Side]) -> None:
         """Note that only noise leaves it undecided, and how many runs would decide it."""
@@ -320,6 +334,24 @@ class Judge:
 def is_small(run: Row) -> bool:
     """Say whether a training step is too little work to keep an accelerator busy."""
     return run["train_flops"] * run["step_batch"] < SMALL_STEP_FLOPS
+
+
+def _tuning_allowed(run: Row) -> set[str]:
+    """Return the ways in which a run was free to speed itself up."""
+    if run["recipe"] != "tuned":
+        return set()
+    # By default, a card's screening runs the stock settings.
+    only_stock = run["autotune"] == "auto" and run["is_screening"] and not run["is_cpu"]
+    allowed = {
+        "recipe": True,
+        "compile": run["compile"] != "off",
+        "autotune": run["autotune"] != "off" and not only_stock,
+    }
+    return {way for way, is_allowed in allowed.items() if is_allowed}
+
+
+def _is_same_machine(one: Side, other: Side) -> bool:
+    return all(one.info[key] == other.info[key] for key in ("machine_name", "hardware", "device"))
 
 
 def _names(sides: Iterable[Side]) -> list[str]:

@@ -17,7 +17,7 @@ from segbench_lib import __version__
 from segbench_lib.files import project_folder, write_json
 from segbench_lib.params import Params
 from segbench_lib.pipeline.discovery import look_for
-from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.environments import Python, python_for
 from segbench_lib.pipeline.ranks import LOCALHOST, LOOPBACK, free_port
 from segbench_lib.records.redact import Scrubber
 from segbench_lib.records.store import utc_now
@@ -47,7 +47,7 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
             continue
         say(f"{name}: found, {found.hardware or 'card'}, torch {found.torch}")
         with tempfile.TemporaryDirectory() as folder:
-            examination = Examination(name, python_command(params, name), params.compile, folder, say)
+            examination = Examination(name, python_for(params, name), params.compile, folder, say)
             is_beside_a_card = name == "cpu" and has_card and not params.devices  # the minutes are the card's
             examination.run(full and not is_beside_a_card, found.cards)
         entry["passed"] = all(check["outcome"] in _SOUND for check in examination.checks)
@@ -73,7 +73,7 @@ def doctor(params: Params, full: bool = False, as_json: bool = False) -> int:
 class Examination:
     """The checks of one device. One that ends or hangs its process fails alone: another process takes up the rest."""
 
-    def __init__(self, device: str, python: list[str], compile: str, folder: str, say: Callable[[str], None]):
+    def __init__(self, device: str, python: Python, compile: str, folder: str, say: Callable[[str], None]):
         self._device = device
         self._python = python
         self._request = {"folder": folder, "compile": compile}
@@ -151,14 +151,14 @@ class Examination:
     def _start(self, scope: str, variables: dict[str, str], log: IO[str]) -> "subprocess.Popen[str]":
         request = self._request | {"scope": scope, "done": self._done}
         return subprocess.Popen(
-            [*self._python, "-m", "segbench_lib.doctor", self._device, json.dumps(request)],
+            [*self._python.command, "-m", "segbench_lib.doctor", self._device, json.dumps(request)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE if variables.get("RANK", "0") == "0" else subprocess.DEVNULL,
             stderr=log,
             text=True,
             errors="replace",
             cwd=project_folder(),
-            env=os.environ | {"TQDM_DISABLE": "1"} | variables,
+            env=os.environ | {"TQDM_DISABLE": "1"} | self._python.variables | variables,
             start_new_session=True,
         )
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from segbench_lib.devices.base import Device
 from segbench_lib.doctor.checks import Acceptance, NotApplicable
 from segbench_lib.errors import SegbenchError
+from segbench_lib.records.redact import Scrubber
 from segbench_lib.training.failures import explained, is_device_lost
 from segbench_lib.training.provenance import environment
 
@@ -30,6 +31,7 @@ def run_checks(device: Device, folder: str, scope: str, compile: str, done: list
         _tell(begun=name)
         start = time.perf_counter()
         outcome, detail = run_check(device, check)
+        detail = Scrubber().without_secrets(detail)  # only this process has the tokens that set-up lines read
         seconds = round(time.perf_counter() - start, 1)
         _tell(check={"name": name, "outcome": outcome, "detail": detail[:_MOST_CHARACTERS], "seconds": seconds})
         if outcome == "failed" and is_device_lost(device):

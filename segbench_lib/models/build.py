@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from segbench_lib.errors import InputError
+from segbench_lib.files import digest
 from segbench_lib.interrupts import uninterrupted
 from segbench_lib.models.pretrained import load_first_weights
 from segbench_lib.models.randomness import seeded
@@ -64,6 +65,13 @@ def describe(name: str, model: nn.Module, classes: int, height: int, width: int)
     return examine(name, model, classes, height, width).info
 
 
+def layers_digest(model: nn.Module) -> str:
+    """Return a digest of a network's innermost layers and of the shapes of their weights, in their order."""
+    kinds = [type(layer).__name__ for layer in model.modules() if not any(True for _ in layer.children())]
+    kinds = [kind for kind in kinds if kind != "Identity"]  # libraries add and drop these between versions
+    return digest(kinds, [list(weight.shape) for weight in model.parameters()])
+
+
 @uninterrupted()  # counting switches torch into modes that it must leave again
 def examine(name: str, model: nn.Module, classes: int, height: int, width: int) -> Examined:
     """Count parameters and FLOPs by one step on two images, and refuse a network that cannot be trained."""
@@ -85,6 +93,7 @@ def examine(name: str, model: nn.Module, classes: int, height: int, width: int) 
         size_bytes=sum(value.nbytes for value in stored.values() if isinstance(value, Tensor)),
         forward_flops=forward_flops / 2 or None,
         train_flops=counter.get_total_flops() / 2 or None,
+        layers=layers_digest(model),
     )
     idle = sum(weight.numel() for weight in trial.parameters() if weight.requires_grad and weight.grad is None)
     ends_in_softmax = device == "cpu" and heads[0].min() >= 0 and (heads[0].sum(1) - 1).abs().max() < 1e-4

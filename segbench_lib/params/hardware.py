@@ -2,15 +2,16 @@
 
 import math
 import re
+from datetime import date
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from typing_extensions import Self
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import project_folder, shipped, shipped_folder
-from segbench_lib.params.profiles import IMPORTED_TABLE, explain
+from segbench_lib.params.profiles import explain
 from segbench_lib.params.types import Count, Settings, as_list
 from segbench_lib.params.yaml_text import read_yaml
 
@@ -23,14 +24,38 @@ Amount = Annotated[float, Field(ge=0, le=1e12)]
 Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
 
 
+_MOST_USD_PER_KWH = 3  # several times the dearest tariff. More is a price in cents
+
+
+def _no_thousands_point(value: Any) -> Any:
+    """Refuse 38.000, which is 38 in one country and 38000 in the next."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+", value):
+        raise ValueError(f"its point may mark thousands or decimals. Write {value.replace('.', '')}, or two decimals")
+    return value
+
+
+Large = Annotated[Amount, BeforeValidator(_no_thousands_point)]
+
+
 class _Priced(Settings):
     usd_per_hour: Positive | None = None
     price_date: str | None = None
     price_source: str | None = None
 
+    @property
+    def problem(self) -> str | None:
+        """Why this price cannot be used. It is no error of the schema, since an earlier report may hold one."""
+        found = re.fullmatch(r"([0-9]{4})-([0-9]+)(?:-([0-9]+))?", self.price_date or "")
+        try:
+            if found:
+                date(int(found[1]), int(found[2]), int(found[3] or 1))
+        except (ValueError, OverflowError):
+            return f"price_date {self.price_date} is no date. Write it as year-month-day"
+        return None
+
 
 class Card(_Priced):
-    """A model of card: how to recognise it, its published peaks and its list price."""
+    """A model of card: how to recognise it, its published peaks, and what the user pays for one."""
 
     name: str
     match: Annotated[list[Annotated[str, Field(pattern=r"[^\W_]")]], BeforeValidator(as_list), Field(min_length=1)]
@@ -53,11 +78,11 @@ class Machine(_Priced):
     """What one of the user's machines costs: rented by the card or by the node, or owned."""
 
     node_usd_per_hour: Positive | None = None
-    purchase_usd: Amount | None = None
+    purchase_usd: Large | None = None
     life_years: Positive | None = None
     utilisation: Annotated[float, Field(ge=1e-9, le=1)] | None = None
     usd_per_kwh: Amount | None = None
-    host_watts: Amount = 0.0
+    host_watts: Large = 0.0
     cards: Count | None = None  # that share a node's price; with none given, a run pays for the whole node
 
     @model_validator(mode="after")
@@ -71,9 +96,26 @@ class Machine(_Priced):
             raise ValueError("a machine that costs nothing cannot be compared on cost")
         return self
 
-    def hourly_usd(self, cards: int, card_watts: float | None) -> float | None:
-        """Price an hour's work on `cards` cards, each drawing `card_watts`. None where the electricity is unknown."""
-        share = cards / self.cards if self.cards else 1
+    @property
+    def problem(self) -> str | None:
+        if self.usd_per_hour and (self.cards or 1) > 1:
+            return (
+                f"usd_per_hour is for one card, but `cards: {self.cards}` suggests a node. If the price is the node's, "
+                "call it node_usd_per_hour. If it is one card's, leave `cards` out"
+            )
+        if (self.usd_per_kwh or 0) > _MOST_USD_PER_KWH:
+            return f"usd_per_kwh is {self.usd_per_kwh:g}. Give it in dollars, as in 0.25"
+        return super().problem
+
+    def hourly_usd(self, cards: int | None, card_watts: float | None) -> float | None:
+        """Price an hour's work on `cards` cards, each drawing `card_watts`. None where the electricity is unknown.
+
+        With None for `cards`, the work is on the CPU. It then takes the whole machine, and draws `host_watts`.
+        """
+        share = cards / self.cards if cards and self.cards else 1
+        if cards is None:
+            cards = 1
+            card_watts = 0.0
         if self.usd_per_hour:
             return self.usd_per_hour * cards
         if self.node_usd_per_hour:
@@ -107,9 +149,15 @@ class HardwareTable(Settings):
 
         return next((card for card in self.cards if any(map(matches, card.match))), None)
 
-    def price(self, machine: str | None, hardware: str, cards: int, card_watts: float | None) -> Price:
-        """Return what the named machine costs an hour, or else the card's list price."""
-        own = (self.machines or {}).get(machine or "")
+    def machine(self, name: str | None) -> Machine | None:
+        """Find a machine's entry: under its own name, or under the only one that differs in case alone."""
+        entries = self.machines or {}
+        alike = [entry for key, entry in entries.items() if key.casefold() == (name or "").casefold()]
+        return entries.get(name or "") or (alike[0] if len(alike) == 1 else None)
+
+    def price(self, machine: str | None, hardware: str, cards: int | None, card_watts: float | None) -> Price:
+        """Return what the named machine costs an hour, or else its model of card. `cards` is None for a CPU."""
+        own = self.machine(machine)
         if own:
             usd = own.hourly_usd(cards, card_watts)
             if usd is None:
@@ -117,15 +165,12 @@ class HardwareTable(Settings):
             return Price(usd, "rented" if own.purchase_usd is None else "owned", _source(own))
         card = self.find(hardware)
         if card and card.usd_per_hour:
-            return Price(card.usd_per_hour * cards, "list", _source(card))
+            return Price(card.usd_per_hour * (cards or 1), "list", _source(card))
         return Price()
 
 
 def read_hardware(path: str | Path | None = None) -> HardwareTable:
-    """Read a hardware table. One that lists no cards takes the shipped ones, so a file of prices can be short.
-
-    The user's own prices beat those that came with a report.
-    """
+    """Read a hardware table. One that lists no cards takes the shipped ones, so a file of prices can be short."""
     path = project_folder() / path if path else shipped("params", "hardware.yaml")
     values = read_yaml(path)
     if "cards" not in values:
@@ -134,8 +179,10 @@ def read_hardware(path: str | Path | None = None) -> HardwareTable:
         table = HardwareTable.model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, str(path))) from None
-    if path.match(IMPORTED_TABLE):
-        table = table.model_copy(update={"machines": (table.machines or {}) | (read_hardware().machines or {})})
+    entries: dict[str, _Priced] = {**{card.name: card for card in table.cards}, **(table.machines or {})}
+    for name, entry in entries.items():
+        if entry.problem:
+            raise InputError(f"{path}, the price of {name}: {entry.problem}.")
     return table
 
 

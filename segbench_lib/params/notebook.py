@@ -11,12 +11,12 @@ from segbench_lib.errors import InputError, suggest
 from segbench_lib.files import read_json
 from segbench_lib.interrupts import spare_imports
 from segbench_lib.params.profiles import load, profile_path
-from segbench_lib.params.schema import DataSettings, MeasuringSettings, Params, TrainingSettings
+from segbench_lib.params.schema import DataSettings, Params
+from segbench_lib.params.types import Stage, read_by
 
 _IN_EVERY_NOTEBOOK = ("profile", "overrides", "results", "workdir")
 _INJECTED = "# Parameters"  # how papermill's cell begins
 _DATA = tuple(DataSettings.model_fields)
-_TRAINING = tuple(TrainingSettings.model_fields)
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,17 @@ class _Reads:
     settings: tuple[str, ...]
 
 
+def _plain(stage: Stage, *more: str) -> tuple[str, ...]:
+    """List the settings of a stage that lie in no section, and so can be a notebook's parameters."""
+    names = [name for name in read_by(Params, stage) if "." not in name and name not in more]
+    return (*names, *more)
+
+
 _NOTEBOOKS = {
     "prepare": _Reads((), _DATA),
-    "train": _Reads(
-        ("device", "recipe", "seed", "prepared", "budget_s"),
-        (*_TRAINING, *MeasuringSettings.model_fields, "machine", *_DATA),
-    ),
-    "sweep": _Reads(
-        ("device",),
-        ("model", "width", "batch_size", "optimizer", "compile", "crop_height", "crop_width", "machine")
-        + ("accumulate", "model_args", "first_weights", "normalise", "loss"),
-    ),
-    "tune": _Reads(("device", "prepared"), (*_TRAINING, "workers", "compile", "target_miou", *_DATA)),
+    "train": _Reads(("device", "recipe", "seed", "prepared", "budget_s"), _plain("train", "machine", *_DATA)),
+    "sweep": _Reads(("device",), _plain("sweep", "machine")),
+    "tune": _Reads(("device", "prepared"), _plain("tune", *_DATA)),
 }
 
 

@@ -16,7 +16,7 @@ from segbench_lib.params.schema import PROFILE_FORMAT, Params
 from segbench_lib.params.yaml_text import NO_COMMAS, read_yaml
 
 ENVIRONMENTS_FORMAT = 1
-IMPORTED_TABLE = "imported/hardware.yaml"  # in a results folder that began with a report
+IMPORTED_TABLE = "imported/hardware.yaml"  # in a results folder of format 2 that began with a report
 _SECTIONS: dict[str, type[BaseModel]] = {
     "screen": sections.ScreenSettings,
     "cameras": sections.CameraSettings,
@@ -37,8 +37,12 @@ def load(
     path = profile_path(profile)
     values = _read_profile(path, seen=())
     values.setdefault("name", path.stem)
-    if str(values.get("hardware_table")).endswith(IMPORTED_TABLE) and (path.parent / IMPORTED_TABLE).exists():
-        values["hardware_table"] = str(path.parent / IMPORTED_TABLE)  # the folder may have been moved
+    is_saved = path.match("params_*.yaml") and (path.parent / ".lock").exists()
+    if is_saved and path.parent.parent.name != "executed" and not workdir:
+        raise InputError(
+            f"{path.parent} is a copy of a results folder, but lies in no folder called executed, so these settings "
+            "would work on the original. Move it into one, or give --workdir."
+        )
     for key, value in (overrides or {}).items():
         for part in reversed(key.split(".")):
             value = {part: value}
@@ -119,6 +123,8 @@ def _read_profile(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     values = read_yaml(path)
     if re.fullmatch(r"[0-9]{1,9}", str(values.get("format"))) and int(values["format"]) > PROFILE_FORMAT:
         raise InputError(f"{path} has format {values['format']}, newer than this segbench reads. Upgrade segbench.")
+    if path.match("executed/*/params_*.yaml") or path.match("executed/*/tuned.yaml"):
+        values = _relocated(values, path)
     base = values.pop("extends", None)
     if base is None:
         return values
@@ -126,6 +132,27 @@ def _read_profile(path: Path, seen: tuple[Path, ...]) -> dict[str, Any]:
     inherited = _read_profile(beside if beside.is_file() else profile_path(str(base)), (*seen, path))
     inherited.pop("name", None)
     return _merge(inherited, values)
+
+
+def _relocated(values: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Make a saved profile work on the folder in which it now lies. That may be a copy, or have another name."""
+    workdir = path.parents[2]
+    moved: dict[str, Any] = {"workdir": str(workdir)}
+    if path.name != "tuned.yaml":
+        moved["name"] = path.parent.name
+    elif str(values.get("name")).endswith("-tuned"):  # or else the user has chosen it
+        moved["name"] = f"{path.parent.name[:94]}-tuned"
+    places = {}
+    for key in ("data", "hardware_table"):
+        given = Path(str(values.get(key)))
+        if values.get("workdir") and given.is_relative_to(str(values["workdir"])):
+            places[key] = workdir / given.relative_to(str(values["workdir"]))
+    if values.get("environments_file"):
+        places["environments_file"] = workdir / "executed" / ".private" / Path(str(values["environments_file"])).name
+    moved |= {key: str(place) for key, place in places.items() if os.path.exists(place)}  # noqa: PTH110 (any text)
+    if str(values.get("hardware_table")).endswith(IMPORTED_TABLE):
+        moved["hardware_table"] = None  # it holds the prices of reports, which are read with their records
+    return values | moved
 
 
 def _merge(base: dict[str, Any], over: dict[str, Any], replace_space: bool = True) -> dict[str, Any]:

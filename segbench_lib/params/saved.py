@@ -4,11 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from segbench_lib.files import users_path, write_bytes, write_json
+from segbench_lib.files import digest, shipped, users_path, write_bytes, write_json
 from segbench_lib.params.profiles import ENVIRONMENTS_FORMAT, load
-from segbench_lib.params.schema import Params
+from segbench_lib.params.schema import RULES, Params
+from segbench_lib.params.yaml_text import dump_yaml
 
 _STAGES = ("report", "screen", "tune", "sweep")
 
@@ -30,21 +29,31 @@ def load_saved(profile: str | None, overrides: dict[str, Any], workdir: str | No
         is_screened = any(executed.glob("full/screen_*.json")) and not (executed / "quick").exists()
         profile = "full" if is_screened else "quick"
     folder = executed / profile
-    if "/" not in profile and os.path.isdir(folder):  # noqa: PTH112 (os.path accepts any text)
+    is_folder = "/" not in profile and os.path.isdir(folder)  # noqa: PTH112 (os.path accepts any text)
+    if is_folder:
         overrides = {"name": profile} | overrides
     else:
         folder = load(profile, overrides, workdir).results_folder
     saved = saved_settings(folder)
-    if saved or "name" in overrides:
-        return load(saved[0] if saved else "quick", overrides, folder.parent.parent)
-    return load(profile, overrides, workdir)
+    if saved:
+        return load(saved[0], overrides, folder.parent.parent)
+    is_only_a_folder = is_folder and not shipped("params", f"{profile}.yaml").is_file()
+    return load("quick" if is_only_a_folder else profile, overrides, workdir)
 
 
 def save_settings(params: Params, stage: str) -> None:
     """Write the settings as the profile that this stage's notebooks load."""
-    values = withhold_environments(params, stage).model_dump(mode="json")
-    text = yaml.safe_dump(values, allow_unicode=True, sort_keys=False)
-    write_bytes(settings_file(params.results_folder, stage), text.encode())
+    not_given = set(RULES) - params.model_fields_set  # an imported report may then bring stricter ones
+    values = withhold_environments(params, stage).model_dump(mode="json", exclude=not_given)
+    write_bytes(settings_file(params.results_folder, stage), dump_yaml(values).encode())
+
+
+def withdraw_tuned_profile(folder: Path) -> None:
+    """Take `tuned.yaml` away, once its search no longer stands. It is kept, since the user may have edited it."""
+    path = folder / "tuned.yaml"
+    if path.exists():
+        (folder / "tuning").mkdir(exist_ok=True)
+        path.replace(folder / "tuning" / f"tuned.{digest(path.read_bytes().hex())}.yaml")
 
 
 def withhold_environments(params: Params, purpose: str) -> Params:

@@ -1,4 +1,4 @@
-"""Every setting, with its default and its limits. docs/parameters.md explains each."""
+"""Every setting, with its default, its limits and the stages that read it. docs/parameters.md explains each."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,9 +9,21 @@ from typing_extensions import Self
 from segbench_lib.params import types
 from segbench_lib.params.sections import CameraSettings, Cluster, PythonEnvironment, ScreenSettings, SweepSettings
 from segbench_lib.params.tune import Tune
-from segbench_lib.params.types import Count, MachineName, ModelName, Positive, Seed, Settings, Several, Side
+from segbench_lib.params.types import (
+    EVERY_STAGE,
+    Count,
+    MachineName,
+    ModelName,
+    Positive,
+    Seed,
+    Settings,
+    Several,
+    Side,
+    setting,
+)
 
 PROFILE_FORMAT = 1
+RULES = ("target_miou", "speed_margin", "quality_margin")  # by which a report judges
 
 
 def _switch(value: Any) -> Any:
@@ -61,8 +73,8 @@ class DataSettings(Settings):
     classes: str = "auto"
     ignore: Annotated[list[str], BeforeValidator(_as_texts)] | None = None
     frame_height: Side | None = 96
-    crop_height: Side = 64
-    crop_width: Side = 96
+    crop_height: Side = setting(64, *EVERY_STAGE)
+    crop_width: Side = setting(96, *EVERY_STAGE)
     crops_per_frame: Annotated[int, Field(ge=1, le=1000)] = 5
     split: Literal["frame", "sequence", "crop", "auto"] = "frame"
     keep_given_splits: bool = True
@@ -73,38 +85,38 @@ class DataSettings(Settings):
 class TrainingSettings(Settings):
     """What is trained. Runs are ranked together only when these and the data agree.
 
-    Keys leave out a newer setting, here or in MeasuringSettings, at its default. So that must mean "as before".
+    A record that predates a setting counts as made at its default. So a new one's default must mean "as before".
     """
 
-    model: ModelName = "unet"
-    width: Annotated[int, Field(ge=2, le=256)] | None = 8
-    epochs: Annotated[int, Field(ge=1, le=10_000)] = 5
-    batch_size: Annotated[int, Field(ge=1, le=65_536)] = 8
-    learning_rate: Positive = 5e-3
-    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
-    warmup_epochs: Annotated[float, Field(ge=0)] = 0.0
-    schedule: Literal["plateau", "cosine", "constant"] = "plateau"
-    accumulate: Annotated[int, Field(ge=1, le=65_536)] = 1
-    model_args: types.ModelArguments = None
-    first_weights: types.WeightsSource | None = None
-    normalise: types.Normalisation = None
-    loss: types.LossName = "cross_entropy"
-    class_weights: types.ClassWeights = None
-    aux_weight: Annotated[float, Field(ge=0, le=100)] = 0.4
-    augment: types.Augmentations | None = None
+    model: ModelName = setting("unet", *EVERY_STAGE)
+    width: Annotated[int, Field(ge=2, le=256)] | None = setting(8, *EVERY_STAGE)
+    epochs: Annotated[int, Field(ge=1, le=10_000)] = setting(5, "train", "tune")
+    batch_size: Annotated[int, Field(ge=1, le=65_536)] = setting(8, *EVERY_STAGE)
+    learning_rate: Positive = setting(5e-3, "train", "tune")
+    optimizer: Literal["adam", "adamw", "sgd"] = setting("adam", *EVERY_STAGE)
+    momentum: Annotated[float, Field(ge=0, lt=1)] = setting(0.9, "train", "tune")
+    weight_decay: Annotated[float, Field(ge=0)] = setting(0.0, "train", "tune")
+    warmup_epochs: Annotated[float, Field(ge=0)] = setting(0.0, "train", "tune")
+    schedule: Literal["plateau", "cosine", "constant"] = setting("plateau", "train", "tune")
+    accumulate: Annotated[int, Field(ge=1, le=65_536)] = setting(1, *EVERY_STAGE)
+    model_args: types.ModelArguments = setting(None, *EVERY_STAGE)
+    first_weights: types.WeightsSource | None = setting(None, "train", "sweep", "tune")
+    normalise: types.Normalisation = setting(None, *EVERY_STAGE)
+    loss: types.LossName = setting("cross_entropy", *EVERY_STAGE)
+    class_weights: types.ClassWeights = setting(None, *EVERY_STAGE)
+    aux_weight: Annotated[float, Field(ge=0, le=100)] = setting(0.4, *EVERY_STAGE)
+    augment: types.Augmentations | None = setting(None, *EVERY_STAGE)
 
 
 class MeasuringSettings(Settings):
-    """How a run is executed and measured. A change reruns it."""
+    """How a run is executed and measured."""
 
-    workers: Annotated[int, Field(ge=0, le=256)] = 8
-    compile: Switch = "auto"
-    autotune: Switch = "auto"
-    probe_steps: Annotated[int, Field(ge=3, le=10_000)] = 10
-    latency_seconds: Positive = 0.5
-    trace: bool = False
+    workers: Annotated[int, Field(ge=0, le=256)] = setting(8, *EVERY_STAGE)
+    compile: Switch = setting("auto", *EVERY_STAGE)
+    autotune: Switch = setting("auto", "screen", "train")
+    probe_steps: Annotated[int, Field(ge=3, le=10_000)] = setting(10, "screen", "train")
+    latency_seconds: Positive = setting(0.5, "screen", "train")
+    trace: bool = setting(False, "train")
 
 
 class Params(DataSettings, TrainingSettings, MeasuringSettings):
@@ -119,7 +131,7 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     devices: Several[str] | None = None
     skip_cpu: bool = False
     cards: Several[Annotated[int, Field(ge=1, le=4096)]] = [1]
-    target_miou: Annotated[float, Field(gt=0, le=1)] | None = None
+    target_miou: Annotated[float, Field(gt=0, le=1)] | None = setting(None, "tune")
     speed_margin: Annotated[float, Field(ge=0, le=1)] = 0.03
     quality_margin: Annotated[float, Field(gt=0, le=1)] = 0.03
     machine: MachineName | None = None
@@ -127,9 +139,9 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     quiet_wait_s: Annotated[float, Field(ge=0, le=86_400)] = 120.0
     hardware_table: str | None = None
     screen: ScreenSettings = ScreenSettings()
-    cameras: CameraSettings = CameraSettings()
-    sweep: SweepSettings = SweepSettings()
-    tune: Tune = Tune()
+    cameras: CameraSettings = setting(CameraSettings(), "screen")
+    sweep: SweepSettings = setting(SweepSettings(), "sweep")
+    tune: Tune = setting(Tune(), "tune")
     environments: dict[str, PythonEnvironment] = {}
     environments_file: str | None = None  # stays set only where that file cannot be read
     cluster: Cluster | None = None
@@ -162,6 +174,11 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     def models(self) -> list[str]:
         return list(dict.fromkeys([self.model, *(self.compare_models or ())]))
 
+    @property
+    def given_rules(self) -> dict[str, Any]:
+        """The target and the margins. One that the user has not given is None, since an imported report may."""
+        return {name: getattr(self, name) if name in self.model_fields_set else None for name in RULES}
+
     def pick(self, *groups: type[Settings]) -> dict[str, Any]:
         """Return the settings of some groups, as plain JSON values."""
         return self.model_dump(mode="json", include={key for group in groups for key in group.model_fields})
@@ -173,4 +190,5 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     def changed(self, **values: Any) -> "Params":
         """Return a checked copy with other values."""
         of_model = self.switch_to(values.get("model", self.model))
-        return Params.model_validate(self.model_dump() | of_model | values)
+        not_given = set(RULES) - self.model_fields_set
+        return Params.model_validate(self.model_dump(exclude=not_given) | of_model | values)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
-from segbench_lib.params.types import Count, Line, ModelName, Positive, Settings, Several, as_list
+from segbench_lib.params.types import Count, Line, ModelName, Positive, Settings, Several, as_list, setting
 
 
 def _frame_size(text: str) -> str:
@@ -46,7 +46,7 @@ class SweepSettings(Settings):
     models: Several[ModelName] = ["unet", "unetpp", "segformer"]
     repeats: Annotated[int, Field(ge=2, le=100)] = 3
     point_seconds: Positive = 0.4
-    latency_limit_ms: Positive = 100.0
+    latency_limit_ms: Positive = setting(100.0)  # only the report reads it
 
 
 def _text(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
-from segbench_lib.params.types import Count, Positive, Settings, Several
+from segbench_lib.params.types import Count, Positive, Settings, Several, setting
 
 Tunable = Literal["learning_rate", "batch_size", "weight_decay", "optimizer", "momentum", "warmup_epochs", "schedule"]
 
@@ -40,7 +40,8 @@ class Tune(Settings):
         "learning_rate": Dimension(low=1e-3, high=3e-2, log=True),
         "batch_size": Dimension(choices=[4, 8, 16]),
     }
-    strategies: Several[Literal["grid", "random", "bayesian"]] = ["grid", "random", "bayesian"]
+    # More strategies, and more workers, may join a study.
+    strategies: Several[Literal["grid", "random", "bayesian"]] = setting(["grid", "random", "bayesian"])
     objective: Literal["epochs", "seconds"] = "epochs"
     recipe: Literal["reference", "tuned"] = "tuned"
     max_epochs: Count | None = None
@@ -52,5 +53,5 @@ class Tune(Settings):
     confirm_seeds: Annotated[int, Field(ge=2, le=100)] = 3
     judge_seeds: Annotated[int, Field(ge=2, le=100)] = 3
     rule: Literal["confirmed", "plain"] = "confirmed"
-    workers: Count = 1
+    workers: Count = setting(1)
     seed: Annotated[int, Field(ge=0, le=1000)] = 0

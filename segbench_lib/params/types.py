@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from segbench_lib.errors import suggest
 
 T = TypeVar("T")
+Stage = Literal["screen", "train", "sweep", "tune"]
+EVERY_STAGE: tuple[Stage, ...] = ("screen", "train", "sweep", "tune")
 MAX_LISTED = 1000  # seeds, and the values of any other list
 MODELS = ("unet", "unetpp", "segformer")
 FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
@@ -17,15 +19,34 @@ LOSSES = ("cross_entropy", "dice", "cross_entropy+dice")
 HUB = "hf:"
 HUB_NAME = re.compile(rf"{HUB}(?P<repository>[\w.-]+/[\w.-]+)(/(?P<file>[^@]+))?(@(?P<revision>[\w./-]+))?")
 _SECRET_ARGUMENT = re.compile(
-    r'"((\w*(hf|auth|access|api)_)?token|\w*(secret|password|(api|access)_?key))": "|://[^\s/@"]+@', re.IGNORECASE
+    r'"((\w*(hf|auth|access|api)_)?token|\w*(secret|password|(api|access)_?key))": "|://[^\s/@"]+@'
+    r"|\b(hf_|gh[pousr]_|github_pat_|glpat-)[a-z0-9]{20}",
+    re.IGNORECASE,
 )
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None}
 
 
 class Settings(BaseModel):
     """A group of settings: frozen, and with no unknown keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+
+def setting(default: Any, *stages: Stage) -> Any:
+    """Declare a default, and the stages whose figures depend on the setting. A change has their work done again."""
+    return Field(default, json_schema_extra={"read_by": list(stages)})
+
+
+def read_by(group: type[Settings], stage: Stage, unless_declared: bool = False) -> list[str]:
+    """List the settings that a stage reads, by dotted names. One in a section follows the section by default."""
+    names = []
+    for name, field in group.model_fields.items():
+        declared: Any = field.json_schema_extra
+        is_read = stage in declared["read_by"] if declared else unless_declared
+        if isinstance(field.default, Settings):
+            names += [f"{name}.{inner}" for inner in read_by(type(field.default), stage, is_read)]
+        elif is_read:
+            names.append(name)
+    return names
 
 
 def _split_commas(value: Any) -> Any:
@@ -76,19 +97,11 @@ Positive = Annotated[float, Field(gt=0)]
 MachineName = Annotated[str, Field(min_length=1, max_length=60, pattern=r"^[^\x00-\x1f]+$")]
 
 
-def _typed(value: Any) -> Any:
-    """Convert texts that look like numbers or booleans. A builder has no schema for its arguments."""
+def _with_lists(value: Any) -> Any:
+    """Turn tuples into lists, as a record will hold them."""
     if isinstance(value, dict):
-        return {name: _typed(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_typed(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", value):
-        return int(value)
-    if re.fullmatch(r"-?([0-9]+\.[0-9]*|\.[0-9]+|[0-9](?=[eE]))([eE][-+]?[0-9]{1,2})?", value):
-        return float(value)
-    return _WORDS.get(value.lower(), value)
+        return {name: _with_lists(item) for name, item in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, list | tuple) else value
 
 
 def _arguments(value: Any) -> Any:
@@ -98,7 +111,7 @@ def _arguments(value: Any) -> Any:
             value = json.loads(value)
     if value is not None and not isinstance(value, dict):
         raise ValueError("give names with values, as in model_args.depth=3")
-    value = _typed(value)
+    value = _with_lists(value)
     if _SECRET_ARGUMENT.search(json.dumps(value, default=str, skipkeys=True)):
         raise ValueError("the report shows these. Give a token or a login under environments.DEVICE.variables")
     return value or None

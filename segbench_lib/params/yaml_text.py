@@ -1,4 +1,4 @@
-"""Reading settings from YAML and from `--set`, with every scalar left as text for pydantic to convert.
+"""Reading settings from YAML and from `--set`, with scalars left as text for pydantic to convert.
 
 PyYAML parses. Its own conversion is not used: it reads 1e-4 as text and 010 as eight, and lets a key be given twice.
 """
@@ -17,6 +17,9 @@ from segbench_lib.text import read_text, read_users_text
 MAX_FILE_BYTES = 2**20
 NO_COMMAS = "Write numbers with no comma, as in 1677 or 0.5"
 _MOST_VALUES = 100_000  # aliases can unfold a small file without bound
+# Where YAML wants spaces, web pages put no-break ones. Inside a value, such as a path, one is meant.
+_SPACING = re.compile(r"^[ \t\xa0-]+|(?<=[:,\[{])[ \xa0]+|[ \xa0]+(?=[#:\]}]|\r?$)", re.MULTILINE)
+_WORDS = {"true": True, "false": False}
 _TEXT_KEYS = ("data", "images", "masks", "classes", "hardware_table", "environments_file", "name", "machine")
 
 
@@ -27,9 +30,11 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
         key, sign, text = (part.strip() for part in pair.partition("="))
         if not sign or not key:
             raise InputError(f"--set takes KEY=VALUE, as in --set epochs=3, but got '{pair}'.")
-        is_structure = text.startswith(("[", "{")) and key not in _TEXT_KEYS
         keys = tuple(key.split("."))
-        values[key] = parse_yaml(text, f"--set {key}", keys) if is_structure else _scalar(text, keys)
+        is_structure = text.startswith(("[", "{")) and key not in _TEXT_KEYS
+        is_quoted_argument = text.startswith(("'", '"')) and _is_argument(keys)
+        is_yaml = is_structure or is_quoted_argument
+        values[key] = parse_yaml(text, f"--set {key}", keys) if is_yaml else _scalar(text, keys)
     return values
 
 
@@ -45,9 +50,24 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
+def dump_yaml(values: dict[str, Any]) -> str:
+    """Write settings so that they are read back as they are."""
+    return yaml.dump(values, Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """Quote the texts that this module would read otherwise. PyYAML quotes only those that it would itself."""
+        is_plain = text.isprintable() and _scalar(text, ("model_args", "")) == text
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
 def parse_yaml(text: str, source: str, keys: tuple[str, ...] = ()) -> Any:
     """Parse YAML as people type it. `source` names it in a refusal, and `keys` lead to it inside the settings."""
-    text = text.replace("\xa0", " ")  # web pages put these, and editors tabs, where YAML wants spaces
+    text = _SPACING.sub(lambda spaces: spaces[0].replace("\xa0", " "), text)
     tab = re.search(r"^ *\t\s*?[^\s#]", text, re.MULTILINE)
     if tab is None:
         return _parse(text.replace("\t", " "), source, keys)
@@ -111,7 +131,23 @@ def _parse(text: str, source: str, outer_keys: tuple[str, ...]) -> Any:
         raise InputError(f"{source}{where} is not valid YAML: {getattr(error, 'problem', error)}.") from None
 
 
-def _scalar(text: str, keys: tuple[str, ...]) -> str | None:
-    """Read the words for nothing as None, except in a variable: a program may well want `none`, or the empty text."""
-    is_variable = "variables" in keys[:-1]
-    return None if text.lower() in ("", "~", "null", "none") and not is_variable else text
+def _scalar(text: str, keys: tuple[str, ...]) -> Any:
+    """Read a value that has no quotes."""
+    if "variables" in keys[:-1]:  # a program may well want `none`, or the empty text
+        return text
+    if text.lower() in ("", "~", "null", "none"):
+        return None
+    return _argument(text) if _is_argument(keys) else text
+
+
+def _is_argument(keys: tuple[str, ...]) -> bool:
+    return keys[:1] == ("model_args",) and len(keys) > 1
+
+
+def _argument(text: str) -> Any:
+    """Convert what looks like a number or a boolean. A builder has no schema to do that by."""
+    if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text):
+        return int(text)
+    if re.fullmatch(r"-?([0-9]+\.[0-9]*|\.[0-9]+|[0-9](?=[eE]))([eE][-+]?[0-9]{1,3})?", text):
+        return float(text)
+    return _WORDS.get(text.lower(), text)

@@ -6,7 +6,7 @@ kernel      executes one notebook; `launch` gives it its parameters, and `ranks`
 discovery   finds the devices, each in the Python of its `environments` entry
 screen      launches short runs in turn, until speed is settled
 forecast    a dry run: what would be done, with the `estimate` of its time
-reruns      which finished work still stands, with `result_cache` and `changes`
+reruns      decides which finished work still stands; `planner` tells it what is wanted, and notes its answer
 retime      times a disturbed run again
 render      executes the report's notebook
 """

@@ -13,14 +13,16 @@ from segbench_lib.params import Params
 from segbench_lib.params.derived import check_tuning
 from segbench_lib.params.hardware import read_hardware
 from segbench_lib.params.saved import save_settings
-from segbench_lib.pipeline import discovery, plan, reruns
+from segbench_lib.pipeline import discovery, plan
 from segbench_lib.pipeline.discovery import Devices
 from segbench_lib.pipeline.executor import Executor
 from segbench_lib.pipeline.forecast import Forecast, has_screenings, how_to_screen
+from segbench_lib.pipeline.planner import begin_batch, update_folder
 from segbench_lib.pipeline.retime import warn_if_busy
 from segbench_lib.pipeline.screen import Screen
 from segbench_lib.pipeline.tasks import list_tasks
 from segbench_lib.records.notebooks import PREPARE, REPORT, SCREEN, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records.plan import editing_plan
 
 _NOTEBOOKS = {"screen": [SCREEN], "report": [PREPARE, TRAIN], "sweep": [SWEEP], "tune": [PREPARE, TUNE]}
 _ALSO_NEEDED = {"sweep": ("pandas", "scipy"), "tune": ("optuna", "scipy")}  # in each device's environment
@@ -47,11 +49,8 @@ def run(request: Request, executor: Executor) -> int:
         outlook = _forecast(request, devices).describe() if has_screenings(params) else how_to_screen(request.options)
         if outlook:
             print(outlook, flush=True)
-        # Here and not in the tasks, since a job that is requeued must not redo what it has begun.
-        if "tune" in request.stages and request.redo:
-            reruns.redo_tuning(params.results_folder)
         if "sweep" in request.stages:
-            reruns.invalidate_sweeps(params, devices, request.redo)
+            update_folder(params, "sweep", devices, redo=request.redo)
         return executor(params, list_tasks(params, request.stages, devices, request.redo))
 
 
@@ -102,7 +101,7 @@ def _check_files(request: Request) -> None:
 
 @contextmanager
 def _holding_results_folder(request: Request) -> Iterator[None]:
-    """Lock the results folder, and save in it the settings that the notebooks will load."""
+    """Lock the results folder, begin a batch in it, and save the settings that the notebooks will load."""
     folder = request.params.results_folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -112,6 +111,8 @@ def _holding_results_folder(request: Request) -> Iterator[None]:
     with locked(folder / ".lock", 0, busy):
         if request.refuse_if_in_use:
             request.refuse_if_in_use(folder)
+        with editing_plan(folder) as folders_plan:
+            begin_batch(folders_plan, request.params)
         for stage in request.stages:
             save_settings(request.params, stage)
         yield

@@ -6,15 +6,27 @@ import os
 import sys
 from pathlib import Path
 from string import Template
-from subprocess import DEVNULL, TimeoutExpired, run
-from typing import Any, TypeVar
+from subprocess import TimeoutExpired, run
+from typing import Any, NamedTuple, TypeVar
 
 from segbench_lib.errors import InputError, error_named
 from segbench_lib.files import PACKAGE, digest, project_folder
 from segbench_lib.params import Params
+from segbench_lib.records.redact import Scrubber, named_secrets
 
 T = TypeVar("T")
 _PROBE_TIMEOUT_S = 900
+# It runs the set-up lines, then sets the variables, then becomes the command. $0 is the folder of segbench_lib.
+_START_SCRIPT = """\
+set -e
+segbench_command=("$@")
+set --  # a sourced script would take the arguments for its own
+eval "$SEGBENCH_SETUP"
+for segbench_name in "${!SEGBENCH_SET_@}"; do export "${segbench_name#SEGBENCH_SET_}=${!segbench_name}"; done
+unset SEGBENCH_SETUP "${!SEGBENCH_SET_@}"
+export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"
+exec "${segbench_command[@]}"
+"""
 
 
 def entry_for(table: dict[str, T], device: str) -> T | None:
@@ -24,8 +36,18 @@ def entry_for(table: dict[str, T], device: str) -> T | None:
     return next((table[key] for key in (device, backend, vendor) if key in table), None)
 
 
-def python_command(params: Params, device: str) -> list[str]:
-    """Return the start of a command line that runs Python for a device."""
+class Python(NamedTuple):
+    """How to start Python for a device."""
+
+    command: list[str]
+    variables: dict[str, str] = {}  # to add to its environment
+
+
+OWN_PYTHON = Python([sys.executable])
+
+
+def python_for(params: Params, device: str) -> Python:
+    """Return the Python of a device. No variable or set-up line is on its command line, which `ps` shows to all."""
     if params.environments_file:
         raise InputError(
             f"These settings keep their environments in {params.environments_file}, which cannot be read here.\n"
@@ -33,28 +55,42 @@ def python_command(params: Params, device: str) -> list[str]:
         )
     environment = entry_for(params.environments, device)
     if environment is None:
-        return [sys.executable]
+        return OWN_PYTHON
     default = "python" if environment.setup else sys.executable  # set-up lines usually activate one
-    python = os.path.expanduser(_with_variables(environment.python or default))  # noqa: PTH111
-    # Only the set-up lines are shell text. Paths and values travel as arguments.
-    lines = [
-        "set -e",
-        'segbench_command=("$@")',
-        "set --",  # a sourced script sees them, and conda's or oneAPI's would take them for its own
-        *environment.setup,
-        'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"',
-        'exec env "${segbench_command[@]}"',
-    ]
-    variables = [f"{key}={_with_variables(value)}" for key, value in environment.variables.items()]
-    return ["bash", "-c", "\n".join(lines), str(_library_folder(params.workdir)), *variables, python]
+    python = os.path.expanduser(with_variables(environment.python or default))  # noqa: PTH111
+    variables = {f"SEGBENCH_SET_{name}": with_variables(value) for name, value in environment.variables.items()}
+    variables["SEGBENCH_SETUP"] = "\n".join(environment.setup)
+    return Python(["bash", "-c", _START_SCRIPT, str(_library_folder(params.workdir)), python], variables)
+
+
+def variable_digests(params: Params) -> dict[str, dict[str, str]]:
+    """Describe each entry of `environments` for the inputs of its records. A new token is no change."""
+    digests = {}
+    for device, environment in params.environments.items():
+        values = {f"variable {name}": with_variables(value) for name, value in environment.variables.items()}
+        if environment.python:
+            values["python"] = with_variables(environment.python)
+        if environment.setup:
+            values["set-up"] = "\n".join(environment.setup)
+        for secret in named_secrets(environment):  # records are shared, and a short one could be found from its digest
+            values = {name: value.replace(secret, "") for name, value in values.items()}
+        digests[device] = {name: digest(value) for name, value in values.items()}
+    return digests
 
 
 def ask(params: Params, device: str, question: str, **details: Any) -> dict[str, Any]:
     """Put a question to `segbench_lib.probe`, in the device's environment. An error there is raised here."""
-    command = [*python_command(params, device), "-m", "segbench_lib.probe", question, device, json.dumps(details)]
+    python = python_for(params, device)
+    command = [*python.command, "-m", "segbench_lib.probe", question, device]
     try:
         done = run(
-            command, capture_output=True, text=True, stdin=DEVNULL, timeout=_PROBE_TIMEOUT_S, cwd=project_folder()
+            command,
+            input=json.dumps(details),
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_TIMEOUT_S,
+            cwd=project_folder(),
+            env=os.environ | python.variables,
         )
     except TimeoutExpired:
         raise InputError(f"The environment for {device} gave no answer in {_PROBE_TIMEOUT_S} s.") from None
@@ -64,10 +100,12 @@ def ask(params: Params, device: str, question: str, **details: Any) -> dict[str,
         if line.startswith('{"error"'):
             raise error_named(*json.loads(line).values())
     said = "\n  ".join(done.stderr.strip().splitlines()[-2:]) or f"It ended with status {done.returncode}."
+    said = Scrubber(params).without_secrets(said)
     raise InputError(f"Python for {device} failed. Check its entry under `environments`, if it has one.\n  {said}")
 
 
-def _with_variables(text: str) -> str:
+def with_variables(text: str) -> str:
+    """Fill in each `$NAME` from this shell."""
     return Template(text).safe_substitute(os.environ)
 
 

@@ -11,8 +11,10 @@ from pydantic import NonNegativeFloat
 
 from segbench_lib.params import Params
 from segbench_lib.params.derived import grid_points, swept_batch_sizes, swept_crops, trial_epochs
+from segbench_lib.records.folder import read_folder
 from segbench_lib.records.method import LEAST_QUERIES, MOST_QUERIES, RESIDENT_SHARE, WARM_UP_QUERIES
 from segbench_lib.records.schema import Launch, Planning, Stored
+from segbench_lib.records.standing import Entry
 from segbench_lib.records.store import read_if_sound
 
 _CANDIDATES = 4
@@ -34,11 +36,9 @@ def read_overheads(folder: Path) -> Overheads:
     return read_if_sound(folder / OVERHEADS, Overheads) or Overheads()
 
 
-def screenings(folder: Path) -> dict[Path, Launch]:
-    """Read the screenings of a results folder, its own and the imported."""
-    paths = sorted([*folder.glob("screen_*.json"), *folder.glob("imported/launch_*.json")])
-    launches = {path: read_if_sound(path, Launch) for path in paths}
-    return {path: launch for path, launch in launches.items() if launch and launch.purpose == "screening"}
+def screenings(folder: Path) -> list[Entry]:
+    """Read the screenings that count in a results folder, its own and the imported."""
+    return [entry for entry in read_folder(folder, ("screen_", "launch_")).entries if entry.purpose == "screening"]
 
 
 def crops_at_once(launch: Launch) -> int:
@@ -135,8 +135,6 @@ class Estimate:
     @property
     def card_watts(self) -> float | None:
         launch = self.launches[0]
-        if launch.environment.kind == "cpu":  # it has no meter, so a price counts the host's watts alone
-            return 0.0
         joules = launch.energy and launch.energy.train_j
         return joules / sum(epoch.train_s for epoch in launch.history) if joules else None
 

@@ -1,13 +1,8 @@
 """The hours, dollars and memory that a command will take, from the screenings in its work folder."""
 
-import contextlib
-import io
 import math
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from segbench_lib.data import Dataset, find_pairs, locate, prepare
@@ -16,21 +11,28 @@ from segbench_lib.data.splits import HELD_OUT
 from segbench_lib.errors import InputError, some
 from segbench_lib.params import Params
 from segbench_lib.params.hardware import read_hardware
-from segbench_lib.pipeline import changes, reruns
+from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.params.types import Stage, read_by
+from segbench_lib.pipeline import reruns
 from segbench_lib.pipeline.discovery import Devices
 from segbench_lib.pipeline.estimate import DataSize, Estimate, Overheads, crops_at_once, read_overheads, screenings
 from segbench_lib.pipeline.plan import plan, tuning_devices
-from segbench_lib.records.cache import run_key, screen_key
-from segbench_lib.records.method import STUDY_CLASSES
-from segbench_lib.records.notebooks import TRAIN
+from segbench_lib.pipeline.planner import StagePlanner, begin_batch
+from segbench_lib.records import legacy
+from segbench_lib.records.inputs import code_of, code_parts, scalar_settings
+from segbench_lib.records.plan import open_plan
 from segbench_lib.records.schema import Failure, Launch
-from segbench_lib.records.store import checkpoints_id, device_slug, read_if_sound, screen_name
+from segbench_lib.records.stamp import attempt_id, checkpoint_folders
+from segbench_lib.records.store import device_slug, documented_name, own_files, read_if_sound, run_name, screen_name
 from segbench_lib.units import duration, number, plural
 
 FORECAST_FORMAT = 1
 GIB = 2**30
 PUBLISHED_FRAMES = {"kaggle:maelstro/carla-vd-dataset": 1454}  # as the study reports it
-_TRAINED = ("results_*.json", "tuning.json")
+_STAGES: dict[str, Stage] = {"report": "train", "sweep": "sweep", "tune": "tune"}  # of the commands
+# A screening foretells runs with the same work for each sample, in any batch size.
+_PACE_SETTINGS = TrainingSettings.model_fields.keys() & read_by(Params, "screen") | {"compile"}
+_PACE_SETTINGS -= {"batch_size", "accumulate", "optimizer"}
 
 
 @dataclass
@@ -50,7 +52,7 @@ class PlannedWork:
 
 
 def has_screenings(params: Params) -> bool:
-    return any(map(screenings, params.results_folder.parent.glob("*")))
+    return any(map(screenings, params.results_folder.parent.glob("[!.]*")))
 
 
 def how_to_screen(options: str) -> str:
@@ -66,10 +68,8 @@ class Forecast:
         self._options = options
         self._hardware = read_hardware(params.hardware_table)
         self._finished = _finished_work(params, stages, devices, redo)
-        folders = sorted(params.results_folder.parent.glob("*"), key=lambda folder: folder != params.results_folder)
-        self._launches: dict[Path, Launch] = {}
-        for folder in folders:
-            self._launches |= screenings(folder)
+        folders = sorted(params.results_folder.parent.glob("[!.]*"), key=lambda folder: folder != params.results_folder)
+        self._screenings = [entry for folder in folders for entry in screenings(folder)]
         self._overheads = next((found for found in map(read_overheads, folders) if found.kernel_s), Overheads())
         self.done: list[str] = []
         self.warnings: list[str] = []
@@ -99,6 +99,7 @@ class Forecast:
             "format": FORECAST_FORMAT,
             "runs": [asdict(work) for work in self.work],
             "done": self.done,
+            "again": self._finished.reasons,
             "forecast_s": self.total_s,
             "forecast_usd": self.total_usd,
             "warnings": list(dict.fromkeys(self.warnings)),
@@ -111,6 +112,7 @@ class Forecast:
         if lists_names:
             for title, names in (("Would run", [work.name for work in self.work]), ("Already done", self.done)):
                 lines.append(f"{title}: {some(names, most=100) or 'nothing'}")
+            lines += self._finished.messages
         if self.work and self.total_s is not None:
             lines.append(f"Forecast: about {duration(self.total_s)}{_dollars(self.total_usd, ' and ')}")
         groups: dict[tuple[str, str, str | None, int], list[PlannedWork]] = {}
@@ -206,29 +208,42 @@ class Forecast:
 
     def _nearest(self, device: str, recipe: str, model: str | None, crops: int) -> Sequence[Launch]:
         """Choose screenings: this machine's before imported ones, then the nearest batch, the latest, the quiet."""
-        key = self._finished.screen_keys[model or self._params.model]
         hardware = self._devices[device].hardware
-
-        def is_same_work(launch: Launch) -> bool:
-            run = launch.run
-            is_same_backend = run.device.partition(":")[0] == device.partition(":")[0]
-            is_same_device = is_same_backend and hardware in (None, launch.environment.hardware)
-            return bool(launch.planning) and run.key == key and run.recipe == recipe and is_same_device
-
-        def distance(path: Path) -> tuple[bool, float]:
-            return path.parent.name == "imported", abs(math.log(crops_at_once(self._launches[path]) / crops))
-
-        paths = [path for path, launch in self._launches.items() if is_same_work(launch)]
-        paths.sort(key=lambda path: self._launches[path].run.finished_at, reverse=True)
-        launches = [self._launches[path] for path in sorted(paths, key=distance)]
+        found = []
+        for entry in self._screenings:
+            launch = entry.record
+            assert isinstance(launch, Launch)
+            is_same_backend = launch.run.device.partition(":")[0] == device.partition(":")[0]
+            if not (launch.planning and launch.run.recipe == recipe and is_same_backend):
+                continue
+            if hardware in (None, launch.environment.hardware) and self._foretells(launch, device, model):
+                found.append((entry.is_imported, abs(math.log(crops_at_once(launch) / crops)), launch))
+        found.sort(key=lambda one: one[2].run.finished_at, reverse=True)
+        launches = [launch for *_, launch in sorted(found, key=lambda one: one[:2])]
         alike = [launch for launch in launches if _setting(launch) == _setting(launches[0])]
         return [launch for launch in alike if not _is_disturbed(launch)] or alike
+
+    def _foretells(self, launch: Launch, device: str, model: str | None) -> bool:
+        """Say whether a launch timed the network, the loss and the crop that are wanted now."""
+        params = self._params.changed(model=model or self._params.model)
+        if not self._has_same_pace(launch.params, launch.data.crop_height, launch.data.crop_width, model):
+            return False
+        code = code_of(self._finished.planner.inputs(device, params.model))
+        return code_parts(launch.environment.code)["model_code"] == code_parts(code)["model_code"]
+
+    def _has_same_pace(self, settings: dict[str, Any], height: Any, width: Any, model: str | None) -> bool:
+        params = self._params.changed(model=model or self._params.model)
+        now = scalar_settings(params)
+        before = scalar_settings(Params()) | settings
+        is_same_crop = (height, width) == (params.crop_height, params.crop_width)
+        return is_same_crop and all(before[name] == now[name] for name in _PACE_SETTINGS)
 
     def _explain_absence(self, work: PlannedWork, recipe: str, model: str | None) -> None:
         """Say why there is no screening for this work, and how to get one."""
         path = self._params.results_folder / f"failed_{screen_name(work.device, recipe, model)}.json"
         failure = read_if_sound(path, Failure)
-        if failure and failure.key == self._finished.screen_keys[model or self._params.model]:
+        tried = failure.inputs.settings if failure and failure.inputs else {}
+        if failure and self._has_same_pace(tried, tried.get("crop_height"), tried.get("crop_width"), model):
             self.warnings.append(f"The screening of {work.device}, {recipe} failed. {failure.reason}")
         both = "" if recipe in self._params.recipes else " --set=recipes=reference,tuned"
         self.notes.append(how_to_screen(self._options + both))
@@ -237,9 +252,8 @@ class Forecast:
         """Fill in the work's time and dollars."""
         work.forecast_s = seconds + self._overheads.kernel_s
         hardware = estimate.launches[0].environment.hardware
-        usd_per_hour = self._hardware.price(
-            self._params.machine, hardware, work.cards, estimate.card_watts
-        ).usd_per_hour
+        cards = None if work.device == "cpu" else work.cards
+        usd_per_hour = self._hardware.price(self._params.machine, hardware, cards, estimate.card_watts).usd_per_hour
         if math.isnan(usd_per_hour):
             self.notes.append(
                 f"There is no price for {hardware}. Name the machine (setting: machine), and price it in "
@@ -286,40 +300,39 @@ def _line(alike: list[PlannedWork]) -> str:
 class _FinishedWork:
     """What is done already, and how large the data is."""
 
+    planner: StagePlanner  # of the runs
     size: DataSize | None = None
     done: set[str] = field(default_factory=set)  # runs by their names, `sweep_<device>` and `tuning`
+    reasons: dict[str, str] = field(default_factory=dict)  # why work that has a record would be done again
+    messages: list[str] = field(default_factory=list)
     epochs_done: dict[str, int] = field(default_factory=dict)  # of runs that would go on from a checkpoint
-    screen_keys: dict[str, str] = field(default_factory=dict)  # by model
 
 
-def _finished_work(params: Params, stages: list[str], devices: Devices, redo: bool) -> _FinishedWork:
-    """Find out what is done, by applying the real rules on reruns to a copy of the records."""
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        dataset = None if stages == ["sweep"] else _prepared(params)
-        found = _FinishedWork(None if stages == ["sweep"] else _size(params, dataset))
-        copy = params.changed(workdir=Path(scratch))
-        _copy_records(params.results_folder, copy.results_folder)
-        changes.watch_models(copy, TRAIN, params.models, STUDY_CLASSES, next(iter(devices)))
-        found.screen_keys = {model: screen_key(copy.changed(model=model)) for model in params.models}
-        if redo:
-            return found
-        if dataset and "report" in stages:
-            reruns.invalidate_runs(copy, dataset, devices)
-            found.done |= {path.stem.removeprefix("results_") for path in copy.results_folder.glob("results_*.json")}
-            found.epochs_done = _epochs_done(copy, params.results_folder, dataset, devices)
-        if "sweep" in stages:
-            reruns.invalidate_sweeps(copy, devices)
-            found.done |= {path.stem for path in copy.results_folder.glob("sweep_*.json")}
-        if dataset and "tune" in stages:
-            reruns.invalidate_tuning(copy, dataset)
-            found.done |= {path.stem for path in copy.results_folder.glob("tuning.json")}
+def _finished_work(params: Params, commands: list[str], devices: Devices, redo: bool) -> _FinishedWork:
+    """Find out what is done, as the command would, but with a plan that is never saved."""
+    dataset = None if commands == ["sweep"] else _prepared(params)
+    folders_plan = open_plan(params.results_folder)
+    begin_batch(folders_plan, params)
+    found = _FinishedWork(StagePlanner(params, "train", devices, dataset, folders_plan))
+    found.size = None if commands == ["sweep"] else _size(params, dataset)
+    for stage in map(_STAGES.__getitem__, commands):
+        if dataset or stage == "sweep":
+            planner = found.planner if stage == "train" else StagePlanner(params, stage, devices, dataset, folders_plan)
+            decision = planner.decide(redo)
+            found.done |= {name for name, entries in decision.done.items() if entries}
+            found.reasons |= decision.reasons
+            found.messages += reruns.describe(decision, is_dry=True)
+    if dataset and "report" in commands and not redo:
+        found.epochs_done = _epochs_done(found.planner)
     return found
 
 
 def _prepared(params: Params) -> Dataset | None:
     """Return the prepared data. It is decoded only to learn whether finished work stands, and never downloaded."""
     known = registered(params)
-    has_work = any(_records(params.results_folder, _TRAINED))
+    has_work = any(
+        documented_name(path).startswith(("results_", "tuning")) for path in own_files(params.results_folder)
+    )
     if (params.data or "").startswith("kaggle:") or not has_work:
         return known
     try:
@@ -347,25 +360,17 @@ def _size(params: Params, dataset: Dataset | None) -> DataSize | None:
     return DataSize(crops * (frames - 2 * held), crops * held, crops * held) if frames > 2 else None
 
 
-def _records(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    places = ("", "baseline/*/", "superseded/*/")
-    return [path for place in places for pattern in patterns for path in folder.glob(place + pattern)]
-
-
-def _copy_records(folder: Path, target: Path) -> None:
-    target.mkdir(parents=True)
-    for path in _records(folder, (*_TRAINED, "sweep_*.json", "keys.json", "params_*.yaml")):
-        (target / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target / path.relative_to(folder))
-
-
-def _epochs_done(params: Params, folder: Path, dataset: Dataset, devices: Devices) -> dict[str, int]:
+def _epochs_done(planner: StagePlanner) -> dict[str, int]:
     """Return the last checkpointed epoch of each planned run."""
+    params = planner.params
     done = {}
-    for run in plan(params, devices):
-        key = run_key(params.changed(model=run.model or params.model), dataset.info.fingerprint)
-        found = devices[run.device]
-        setting = checkpoints_id(key, run.cards, found.hardware, found.torch)
-        numbers = [path.stem.removeprefix("epoch_") for path in folder.glob(f"checkpoints/{run.name}-{setting}/*.pt")]
+    for run in plan(params, planner.devices):
+        key = planner.plan.key(planner.inputs(run.device, run.model or params.model), run.device)
+        found = planner.devices[run.device]
+        endings = [attempt_id(planner.plan, key, run.lasting_name(params)) + "*"]
+        endings.append(legacy.unfinished_id(key, run.cards, found.hardware, found.torch))
+        plain_name = run_name(run.device, run.recipe, run.seed, run.cards)
+        folders = [one for ending in endings for one in checkpoint_folders(params.results_folder, plain_name, ending)]
+        numbers = [path.stem.removeprefix("epoch_") for folder in folders for path in folder.glob("epoch_*.pt")]
         done[run.name] = max((int(number) for number in numbers if number.isdecimal()), default=0)
     return done

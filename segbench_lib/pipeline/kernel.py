@@ -13,19 +13,26 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from segbench_lib.errors import InputError, KernelDied, OutOfTime, RunError, error_named, some
-from segbench_lib.files import project_folder, write_bytes, write_json
+from segbench_lib.files import project_folder, read_json, write_bytes, write_json
+from segbench_lib.pipeline.environments import Python
 from segbench_lib.records.notebooks import Notebook
 from segbench_lib.records.redact import Scrubber
+from segbench_lib.records.stamp import BY_A_COMMAND
 
 _START_S = 300  # for a kernel to start
+_TELL_VARIABLES = """\
+import json, os, pathlib
+pathlib.Path({path!r} + ".partial").write_text(json.dumps(dict(os.environ)))
+os.rename({path!r} + ".partial", {path!r})
+"""
 _INLINE_FIGURES = "module://matplotlib_inline.backend_inline"
 
 
 class Kernel:
     """A fresh Python process for one notebook. It needs no kernelspec, so a user's own cannot get in the way."""
 
-    def __init__(self, python: list[str], first_code: str = "", quiet: bool = False):
-        """Start it, without waiting. It runs `first_code` at once, and then leaves a file to say that it is idle."""
+    def __init__(self, python: Python, first_code: str = "", quiet: bool = False):
+        """Start it, without waiting. It runs `first_code` at once, and then leaves a file with its variables."""
         # jsonschema would spend seconds compiling this optional grammar of addresses, which no notebook's schema uses.
         sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
         from jupyter_client import AsyncKernelClient, KernelManager  # slow to load, and a dry run does without
@@ -34,13 +41,14 @@ class Kernel:
         # Socket files, because kernels race for TCP ports; in a short path, because their names are limited.
         self._folder = tempfile.TemporaryDirectory(dir="/tmp" if os.access("/tmp", os.W_OK) else None)
         self.folder = Path(self._folder.name)
-        argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--HistoryManager.enabled=False"]
-        self._idle_file = self.folder / "idle"
-        if first_code:
-            argv.append(f"--IPKernelApp.exec_lines={first_code}")
-            argv.append(f"--IPKernelApp.exec_lines=open({str(self._idle_file)!r}, 'w').close()")
+        self._variables_file = self.folder / "variables.json"
+        self.variables: dict[str, str] = {}  # of its environment, once it is idle. Set-up lines may have added tokens
+        argv = [*python.command, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv.append("--HistoryManager.enabled=False")
+        lines = [first_code, f"exec({_TELL_VARIABLES.format(path=str(self._variables_file))!r}, dict())"]
+        argv += [f"--IPKernelApp.exec_lines={line}" for line in lines if line]
         shows_bars = sys.stdout.isatty() and sys.stderr.isatty() and not quiet  # a log would get a line a refresh
-        variables = {"TQDM_DISABLE": "" if shows_bars else "1", "MPLBACKEND": _INLINE_FIGURES}
+        variables = {"TQDM_DISABLE": "" if shows_bars else "1", "MPLBACKEND": _INLINE_FIGURES, BY_A_COMMAND: "1"}
         spec = KernelSpec(language="python", env=variables, argv=argv)
         self._clients: list[Any] = []
         clients = self._clients
@@ -54,13 +62,17 @@ class Kernel:
 
         self.manager = Manager(transport="ipc", ip=f"{self.folder}/k", connection_file=f"{self.folder}/k.json")
         self.manager.client_factory = AsyncKernelClient
-        self.manager.start_kernel(cwd=str(project_folder()))
+        self.manager.start_kernel(cwd=str(project_folder()), env=os.environ | python.variables)
 
-    def wait_until_idle(self) -> None:
+    def wait_until_idle(self, most_s: float = _START_S) -> None:
         """Wait for its first code to end. If it died instead, its notebook will say so."""
-        deadline = time.monotonic() + _START_S
-        while self.manager.is_alive() and not self._idle_file.exists() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        deadline = time.monotonic() + most_s
+        while not self.variables and self.manager.is_alive() and time.monotonic() < deadline:
+            if self._variables_file.exists():
+                self.variables = read_json(self._variables_file)
+                self._variables_file.unlink()
+            else:
+                time.sleep(0.02)
 
     def close(self) -> None:
         """Kill it, if it is still running."""
@@ -75,7 +87,7 @@ def execute(
     name: str,
     output: Path,
     parameters: dict[str, Any],
-    python: list[str],
+    python: Python,
     quiet: bool = False,
     most_s: float | None = None,
     kernel: Kernel | None = None,
@@ -98,6 +110,8 @@ def execute(
         import papermill
         from papermill.iorw import papermill_io
 
+        kernel.wait_until_idle(min(_START_S, left_s() or _START_S))
+        scrubber.add_secrets_of(kernel.variables)
         papermill_io.register(_ExecutedCopy.ADDRESS, _ExecutedCopy(output, scrubber))
         source = kernel.folder / "notebook.ipynb"
         write_json(source, notebook.without_scratch())

@@ -11,13 +11,15 @@ from segbench_lib.data.preparation import registered
 from segbench_lib.errors import RunError, SegbenchError
 from segbench_lib.params import Params
 from segbench_lib.params.saved import settings_file
-from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.environments import python_for
 from segbench_lib.pipeline.kernel import Kernel, execute
 from segbench_lib.pipeline.plan import PlannedRun
 from segbench_lib.pipeline.ranks import ONE_NODE, Nodes, execute_on_ranks
 from segbench_lib.records.notebooks import TRAIN
+from segbench_lib.records.plan import open_plan
 from segbench_lib.records.redact import Scrubber
 from segbench_lib.records.schema import Failure
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.records.store import utc_now, write_record
 
 _LONGEST_REASON = 600
@@ -52,7 +54,7 @@ def launch_run(
     parameters["budget_s"] = budget_s
     if run.model:
         parameters["overrides"] = params.switch_to(run.model)
-    python = python_command(params, run.device)
+    python = python_for(params, run.device)
     if run.cards == 1:
         execute(TRAIN, notebook, parameters, python, kernel=kernel)
     else:
@@ -66,18 +68,20 @@ def require_record(record: Path) -> None:
         raise RunError("The notebook ended without writing its record.")
 
 
-def record_failure(params: Params, name: str, key: str, error: SegbenchError, notebook: Path) -> None:
+def record_failure(params: Params, name: str, stamp: Stamp | None, error: SegbenchError, notebook: Path) -> None:
     """Print a failure, and write `failed_<name>.json` with nothing private in it."""
     scrubber = Scrubber(params)
     print(f"{name} failed. {scrubber.without_secrets(str(error))}\n  See {notebook}", file=sys.stderr, flush=True)
     failure = Failure(
         name=name,
-        key=key,
+        key=stamp.key if stamp else "",
+        inputs=stamp.inputs if stamp else None,
         reason=scrubber.message(str(error))[:_LONGEST_REASON],
         kind=type(error).__name__,
         notebook=str(notebook.relative_to(params.workdir)),
         machine=params.machine,
         failed_at=utc_now(),
+        batch=open_plan(params.results_folder).batch,
     )
     write_record(params.results_folder / f"failed_{name}.json", failure)
 

@@ -22,8 +22,12 @@ class PlannedRun:
     def name(self) -> str:
         return run_name(self.device, self.recipe, self.seed, self.cards, self.model)
 
+    def lasting_name(self, params: Params) -> str:
+        """Return its name with its model, as it is whether or not the profile compares several."""
+        return run_name(self.device, self.recipe, self.seed, self.cards, self.model or params.model)
+
     def record(self, folder: Path) -> Path:
-        """Return where its record lies in a results folder, once it is finished."""
+        """Return the file that leads to its record, once it is finished."""
         return folder / f"results_{self.name}.json"
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from segbench_lib.errors import RunError, SegbenchError, error_named
+from segbench_lib.pipeline.environments import Python
 from segbench_lib.pipeline.kernel import execute
 from segbench_lib.pipeline.plan import PlannedRun
 from segbench_lib.records.notebooks import TRAIN
@@ -39,11 +40,12 @@ ONE_NODE = Nodes()
 
 
 def execute_on_ranks(
-    run: PlannedRun, notebook: Path, parameters: dict[str, Any], python: list[str], nodes: Nodes, scrubber: Scrubber
+    run: PlannedRun, notebook: Path, parameters: dict[str, Any], python: Python, nodes: Nodes, scrubber: Scrubber
 ) -> None:
     """Execute 02_train once for each of this node's cards. If ranks fail, raise the first one's error."""
     with tempfile.TemporaryDirectory() as folder:
-        request = {"notebook": str(notebook), "parameters": parameters, "python": python, "command_pid": os.getpid()}
+        request: dict[str, Any] = {"notebook": str(notebook), "parameters": parameters, "python": python.command}
+        request["command_pid"] = os.getpid()
         Path(folder, "request.json").write_text(json.dumps(request))
         options = {
             "nproc-per-node": run.cards // nodes.count,
@@ -61,7 +63,8 @@ def execute_on_ranks(
             variables["GLOO_SOCKET_IFNAME"] = LOOPBACK
         log = notebook.with_name(f"{run.name}.torchrun{nodes.rank}.log")
         with log.open("w") as errors:
-            process = subprocess.Popen(command, env=variables | os.environ, stderr=errors, stdin=subprocess.DEVNULL)
+            variables |= os.environ | python.variables  # each rank's kernel inherits them
+            process = subprocess.Popen(command, env=variables, stderr=errors, stdin=subprocess.DEVNULL)
             try:
                 process.wait()
             finally:
@@ -106,7 +109,7 @@ def _run_rank(folder: Path) -> int:
     notebook = Path(request["notebook"])
     output = notebook.with_stem(f"{notebook.stem}_rank{rank}") if rank else notebook
     try:
-        execute(TRAIN, output, request["parameters"], request["python"], quiet=rank > 0)
+        execute(TRAIN, output, request["parameters"], Python(request["python"]), quiet=rank > 0)
     except SegbenchError as error:
         (folder / f"error_{rank}.json").write_text(json.dumps([type(error).__name__, str(error)]))
         return 1

@@ -1,14 +1,16 @@
 """From the records of a profile to report.html and report.pdf, with the tables, figures and verdicts as files."""
 
-import sys
 from collections.abc import Sequence
+from typing import Any
 
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import locked
 from segbench_lib.params import Params
 from segbench_lib.params.hardware import read_hardware
+from segbench_lib.pipeline.environments import OWN_PYTHON
 from segbench_lib.pipeline.kernel import execute
 from segbench_lib.pipeline.launch import pointing_to
+from segbench_lib.records.importing import holding_imports
 from segbench_lib.records.notebooks import REPORT
 from segbench_lib.records.store import record_files
 from segbench_lib.report.publish import publish
@@ -25,13 +27,17 @@ def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
         if others:
             hint = f"Those of {some(others)} exist: give --profile."
         raise InputError(f"There are no records in {folder}. {hint}")
+    with holding_imports(folder):  # which waits for an import under way, and clears up after a killed one
+        pass
     read_hardware(params.hardware_table)  # a bad table is refused here, and not inside the kernel
-    parameters = {"results": params.name, "workdir": str(params.workdir)}
-    parameters |= params.model_dump(include={"target_miou", "hardware_table", "speed_margin", "quality_margin"})
+    parameters: dict[str, Any] = {"results": params.name, "workdir": str(params.workdir)}
+    parameters |= {"hardware_table": params.hardware_table, **params.given_rules}
     executed = folder / REPORT
     out = params.workdir / "report"
     with locked(out / ".lock", _LOCK_WAIT_S, f"Another command is still writing {out}."):
+        for leftover in [*out.rglob(".*.partial"), *folder.glob(f".{REPORT}.*.partial")]:  # of a killed command
+            leftover.unlink()
         with pointing_to(executed, "The report"):
-            execute(REPORT, executed, parameters, [sys.executable], quiet=True)
+            execute(REPORT, executed, parameters, OWN_PYTHON, quiet=True)
         answers = publish(executed, out, params.name, stages)
     print("", *answers, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")

@@ -1,269 +1,169 @@
-"""Before any work starts: which finished runs, sweeps and tuning still stand. docs/reruns.md gives the rules."""
+"""Which finished work still stands. `decide` is a pure function of the records and of what is wanted now.
 
-import shutil
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+A command calls it and notes the answer in the plan. A dry run calls it and notes nothing. docs/reruns.md has the rules.
+"""
 
-from segbench_lib.data import Dataset
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
 from segbench_lib.errors import some
-from segbench_lib.files import read_json, write_json
 from segbench_lib.params import Params
-from segbench_lib.pipeline.changes import (
+from segbench_lib.params.types import Stage
+from segbench_lib.records.inputs import (
+    HARDWARE,
     Facts,
-    describe_change,
-    differences,
-    facts_here,
-    facts_of,
-    host_of,
-    is_complete,
-    is_same_machine,
-    key_of,
-    note_key,
-    watch_models,
+    changed_code,
+    changed_facts,
+    changed_settings,
+    changed_surroundings,
+    changed_work,
 )
-from segbench_lib.pipeline.discovery import Devices, FoundDevice
-from segbench_lib.pipeline.plan import PlannedRun, plan
-from segbench_lib.pipeline.result_cache import CachedResult, ResultCache, name_in, retimings
-from segbench_lib.records.cache import CacheKey, read_notes, run_cache_key, sweep_cache_key, tuning_cache_key
-from segbench_lib.records.method import STUDY_CLASSES
-from segbench_lib.records.notebooks import SWEEP, TRAIN, TUNE
-from segbench_lib.records.schema import Failure, Launch, Result
-from segbench_lib.records.store import (
-    candidates_file,
-    device_slug,
-    new_superseded,
-    read_if_sound,
-    run_name,
-    screen_name,
-    set_aside,
-)
+from segbench_lib.records.plan import Plan, Standing
+from segbench_lib.records.schema import Inputs, Launch, Measured, Record, Result
+from segbench_lib.records.standing import Entry
+from segbench_lib.records.store import device_slug, run_name, screen_name
 from segbench_lib.records.sweep import SweepRecord
-from segbench_lib.records.tuning import TuningRecord
-from segbench_lib.units import plural
+
+REDO = "--redo was given"
 
 
-def invalidate_runs(params: Params, dataset: Dataset, devices: Devices, redo: bool = False) -> None:
-    """Set stale runs aside. Afterwards, a planned run is finished exactly if its record lies in the results folder."""
-    folder = params.results_folder
-    runs = plan(params, devices)
-    watch_models(params, TRAIN, params.models, len(dataset.info.classes), runs[0].device)
-    cache = ResultCache(folder)
-    items, cache_keys = _read_runs(params, dataset, cache)
-    here = _facts_here(params, items, devices)
-    cache.arrange(items, here)
-    _relabel_runs(params, dataset, [item for item in items if cache.is_reported(item)], here)
-    _set_aside_failures(params, runs, {cache_key.key for cache_key in cache_keys.values()})
-    for run in runs:
-        _rename_checkpoints(params, run)
-        if redo:
-            unfinished = {path.parent for path in folder.glob(f"checkpoints/{run.name}-*/epoch_*.pt")}
-            autotuned = folder.glob(candidates_file(run.device, "?" * 16))
-            cache.redo(run.record(folder), *unfinished, *autotuned)
-    _set_aside_stray_retimings(folder)
-    cache.print_moves()
-    planned = {run.record(folder) for run in runs}
-    others = [name_in(path) for path in sorted(folder.glob("results_*.json")) if path not in planned]
-    if others:
-        print(
-            f"The report also counts {plural(len(others), 'finished run')} that this command does not list: "
-            f"{some(others, most=3)}. To leave one out, move its record out of {folder}.",
-            flush=True,
-        )
+@dataclass
+class Wanted:
+    """What a command asks of one stage."""
+
+    params: Params
+    stage: Stage
+    names: list[str]  # of the work that it lists: runs, sweeps, series of launches, or the search
+    inputs: Callable[[Record], Inputs]  # that a record's work would have now
+    facts: dict[str, Facts]  # of each device that it lists
+    redo: bool = False
 
 
-def keep_baselines(params: Params, dataset: Dataset, devices: Devices) -> None:
-    """Keep redone runs as a baseline if the nodes have changed, which only the finished jobs' records can say."""
-    cache = ResultCache(params.results_folder)
-    items = [item for item in _read_runs(params, dataset, cache)[0] if not item.change]
-    cache.arrange(items, _facts_here(params, items, devices))
-    cache.print_moves()
+@dataclass
+class Decision:
+    """What is to become of a stage's records."""
+
+    standings: dict[Entry, Standing] = field(default_factory=dict)
+    done: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by name, the latest first
+    redone: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))
+    ours: list[Entry] = field(default_factory=list)  # made by this machine, and so going by its present name
+    reasons: dict[str, str] = field(default_factory=dict)  # why work that has a record is not done
+    left_out: dict[str, str] = field(default_factory=dict)  # why work that the report showed is no longer in it
 
 
-def invalidate_sweeps(params: Params, devices: Devices, redo: bool = False) -> None:
-    """Set aside each device's sweep if it no longer stands."""
-    watch_models(params, SWEEP, [params.model, *params.sweep.models], STUDY_CLASSES, next(iter(devices)))
-    for device, found in devices.items():
-        invalidate_sweep(params, device, found, redo)
+def decide(entries: list[Entry], plan: Plan, wanted: Wanted) -> Decision:
+    """Decide on a stage's records. None of `entries` has been replaced for good."""
+    decision = Decision()
+    by_name = defaultdict(list)
+    for entry in sorted(entries, key=_precedence, reverse=True):
+        by_name[name_of(entry.record, wanted.params)].append(entry)
+    for name, alike in by_name.items():
+        here = None  # the facts of the record that stands. A login node knows no better
+        for entry in alike:
+            assert isinstance(entry.record, Record)
+            facts = (here or {}) | wanted.facts.get(entry.record.work_device, {})
+            standing, changes = _judge(entry, plan, wanted, facts if wanted.stage != "screen" else {})
+            if not changes and wanted.redo and name in wanted.names:
+                decision.redone[name].append(entry)
+                changes = [REDO]
+            elif not changes and decision.done[name] and entry.standing == "outdated" and wanted.stage != "screen":
+                standing = "outdated"  # a repeat that an earlier release set aside
+            elif not changes:
+                decision.done[name].append(entry)
+                here = here or entry.facts
+            decision.standings[entry] = standing
+            is_same_hardware = not changed_facts(entry.facts, facts).keys() & set(HARDWARE)
+            if standing != "outdated" and is_same_hardware and _is_from_here(entry, plan, wanted.params):
+                decision.ours.append(entry)
+            if changes:
+                decision.reasons.setdefault(name, some(changes, most=8))
+            if changes and standing == "outdated" and entry.standing != "outdated":
+                decision.left_out.setdefault(name, some(changes, most=8))
+        if decision.done[name] or name not in wanted.names:
+            decision.reasons.pop(name, None)
+        if name in decision.reasons or decision.done[name]:
+            decision.left_out.pop(name, None)
+    return decision
 
 
-def invalidate_sweep(params: Params, device: str, found: FoundDevice, redo: bool = False) -> None:
-    """Set aside one device's sweep, and its draft, if they no longer stand."""
-    folder = params.results_folder
-    name = f"sweep_{device_slug(device)}"
-    cache = ResultCache(folder)
-    cache_key = sweep_cache_key(params)
-    items = cache.read(f"{name}.json", SweepRecord)
-    note_key(cache_key)
-    set_aside(folder / f"failed_{name}.json")
-    for item in items:
-        _mark_if_stale(item, cache_key)
-    here = _facts_here(params, items, {device: found})
-    cache.arrange(items, here)
-    for item in filter(cache.is_reported, items):
-        _relabel(params, item.path, _new_environment(params, item, here))
-    drafts = list(folder.glob(f"checkpoints/{name}-{'?' * 16}.json"))
-    if redo:
-        cache.redo(folder / f"{name}.json", *drafts)
-    for path in drafts:
-        draft = read_if_sound(path, SweepRecord)
-        if draft is None or differences(facts_of(draft.environment), facts_here(params, device, found)):
-            set_aside(path)
-    cache.print_moves()
+def name_of(record: object, params: Params) -> str:
+    """Return what a command calls the work of a record. A name holds the model only while several are compared."""
+    if isinstance(record, Measured):
+        run = record.run
+        model = record.model.name if params.compare_models else None
+        if isinstance(record, Launch) and record.purpose == "screening":
+            return screen_name(run.device, run.recipe, model)
+        return run_name(run.device, run.recipe, run.seed, run.cards, model)
+    return f"sweep_{device_slug(record.device)}" if isinstance(record, SweepRecord) else "tuning"
 
 
-def invalidate_tuning(params: Params, dataset: Dataset) -> None:
-    """Set a stale tuning record aside. Its trials stay in `tuning/<key>/`, so going back repeats none of them."""
-    folder = params.results_folder
-    record = folder / "tuning.json"
-    device = params.devices[0] if params.devices else "cpu"
-    watch_models(params, TUNE, [params.model], len(dataset.info.classes), device)
-    cache_key = tuning_cache_key(params, dataset.info.fingerprint)
-    earlier = read_if_sound(record, TuningRecord)
-    note_key(cache_key)
-    for path in folder.glob("failed_tuning*.json"):
-        set_aside(path)
-    if record.exists() and not (earlier and earlier.key == cache_key.key):
-        reason = describe_change(earlier, cache_key) if earlier else "the record is damaged"
-        set_aside(record, folder / "tuned.yaml", folder / "04_tune.ipynb")
-        print(f"Moved tuning.json to superseded/: {reason}.", flush=True)
+def describe(decision: Decision, is_dry: bool = False) -> Iterator[str]:
+    """Say what is done again or left out, and why."""
+    verbs = ("Would do {} again", "Would leave out {}") if is_dry else ("Doing {} again", "Leaving out {}")
+    for verb, reasons in zip(verbs, (decision.reasons, decision.left_out), strict=True):
+        for reason in dict.fromkeys(reasons.values()):
+            names = sorted(name for name in reasons if reasons[name] == reason)
+            yield f"{verb.format(some(names, most=3))}: {reason}."
 
 
-def redo_tuning(folder: Path) -> None:
-    """Set aside every study of a results folder."""
-    paths = [folder / name for name in ("tuning.json", "tuned.yaml", "04_tune.ipynb", "tuning")]
-    if any(path.exists() for path in paths):
-        set_aside(*paths)
-        print("Moved the tuning studies to superseded/: --redo was given.", flush=True)
+def _judge(entry: Entry, plan: Plan, wanted: Wanted, facts: Facts) -> tuple[Standing, list[str]]:
+    """Return how a record stands, and the changes for which its work would have to be done again."""
+    record = entry.record
+    assert isinstance(record, Record)
+    before = plan.inputs_of(record)
+    now = wanted.inputs(record)
+    if wanted.stage == "screen":
+        changes = _changes_to_a_screening(before, now)
+        return ("outdated" if changes else "current"), changes
+    if before is None:
+        return "outdated", _changes_that_it_shows(record, now)
+    if changes := changed_work(before, now):
+        return "outdated", changes
+    if wanted.stage == "tune":
+        changes = _changes_to_a_search(before, now, changed_facts(entry.facts, facts))
+        return ("outdated" if changes else "current"), changes
+    if not _is_from_here(entry, plan, wanted.params):
+        return "current", [f"its record is of another machine{f', {entry.machine}' if entry.machine else ''}"]
+    if changes := list(changed_facts(entry.facts, facts).values()):
+        return "baseline", changes
+    changes = changed_surroundings(before, now)
+    return ("outdated" if changes else "current"), changes
 
 
-def _read_runs(params: Params, dataset: Dataset, cache: ResultCache) -> tuple[list[CachedResult], dict[str, CacheKey]]:
-    """Read all runs, and mark the stale ones. Also returns each model's cache key."""
-    items = cache.read("results_*.json", Result)
-    cache_keys = {
-        model: run_cache_key(params.changed(model=model), dataset.info.fingerprint) for model in params.models
-    }
-    for cache_key in cache_keys.values():
-        note_key(cache_key)
-    for item in items:
-        assert isinstance(item.record, Result)
-        run = item.record.run
-        model = item.record.model.name
-        own_names = [run_name(run.device, run.recipe, run.seed, run.cards, part) for part in (None, model)]
-        if item.name in own_names:  # any other file name is the user's own
-            item.name = _name_now(params, item.record)
-        _mark_if_stale(item, cache_keys.get(model, cache_keys[params.model]))
-        if params.compare_models and model not in cache_keys:
-            item.change = f"the profile no longer lists the model {model}"
-    return items, cache_keys
+def _changes_to_a_screening(before: Inputs | None, now: Inputs) -> list[str]:
+    """Launches of other settings stay, as another experiment. Those of other code do not."""
+    if before is None or before.settings["model"] != now.settings["model"]:
+        return []
+    is_other_work = any(not change.startswith("accumulate") for change in changed_settings(before, now))
+    if is_other_work:  # the model behaves otherwise for that reason alone
+        now = now.model_copy(update={"network": before.network})
+    return changed_code(before, now) + changed_surroundings(before, now)
 
 
-def _relabel_runs(params: Params, dataset: Dataset, items: list[CachedResult], here: dict[str, Facts]) -> None:
-    """Give finished runs the names that their machine, their classes and they themselves have now."""
-    names = [info.name for info in dataset.info.classes]
-    renamed = False
-    for item in items:
-        assert isinstance(item.record, Result)
-        renamed |= names != [info.name for info in item.record.data.classes]
-        environment = _new_environment(params, item, here)
-        for path in (*retimings(item.path), item.path):
-            _relabel(params, path, environment, _name_now(params, item.record), names)
-    if renamed:
-        print("The names of the classes have changed. Finished runs now have the new ones.", flush=True)
+def _changes_to_a_search(before: Inputs, now: Inputs, new_facts: dict[str, str]) -> list[str]:
+    """A search by epochs holds on any machine. One by seconds holds only on its hardware."""
+    if now.settings["tune.objective"] == "seconds" and HARDWARE[0] in new_facts:
+        return [new_facts[HARDWARE[0]]]
+    return changed_surroundings(before, now)
 
 
-def _name_now(params: Params, result: Result) -> str:
-    run = result.run
-    model = result.model.name if params.compare_models else None
-    return run_name(run.device, run.recipe, run.seed, run.cards, model)
+def _changes_that_it_shows(record: Record, now: Inputs) -> list[str]:
+    """Name the changes since a record of format 1 or 2, as far as it holds its inputs."""
+    before = now
+    if isinstance(record, Result):
+        stated = {name: value for name, value in record.params.items() if name in now.settings}
+        before = now.model_copy(update={"settings": now.settings | stated, "data": record.data.fingerprint})
+    return changed_work(before, now) or ["an earlier release made it from other inputs, and did not record which"]
 
 
-def _mark_if_stale(item: CachedResult, cache_key: CacheKey) -> None:
-    """Note on a record what has changed since, or that another machine made it."""
-    if key_of(item.record) != cache_key.key:
-        item.change = describe_change(item.record, cache_key)
-    elif item.record.environment.machine not in read_notes(cache_key.params.results_folder).machines:
-        item.other_machine = item.record.environment.machine
+def _is_from_here(entry: Entry, plan: Plan, params: Params) -> bool:
+    """Say whether a record is of this machine, under its present name or an earlier one."""
+    if entry.machine and entry.machine == params.machine:
+        return True
+    return entry.origin == plan.origin and plan.is_same_host(entry.machine, params.machine)
 
 
-def _facts_here(params: Params, items: list[CachedResult], devices: Devices) -> dict[str, Facts]:
-    """Ask each device what it runs on, if it has work that may stand."""
-    names = {item.device for item in items if not item.change} & devices.keys()
-    return {name: facts_here(params, name, devices[name]) for name in sorted(names)}
-
-
-def _new_environment(params: Params, item: CachedResult, here: dict[str, Facts]) -> dict[str, Any]:
-    """Return the machine's present name if it made this record, so that the record is pooled with later runs."""
-    changes: dict[str, Any] = {}
-    facts = here.get(item.device) or host_of(next(iter(here.values()), {}))
-    if item.path.parent != params.results_folder and not is_complete(facts):
-        standing = read_if_sound(item.path_in(params.results_folder), type(item.record))
-        if standing is None:
-            return changes
-        facts = facts_of(standing.environment)
-    if not item.other_machine and is_same_machine(item.facts, facts):
-        changes["machine"] = params.machine
-    return changes
-
-
-def _relabel(
-    params: Params, path: Path, environment: dict[str, Any], name: str = "", classes: list[str] | None = None
-) -> None:
-    """Change a record's labels, never its figures. The file as it was is kept."""
-    if path.name.startswith("retimed_") and not read_if_sound(path, Launch):
-        return
-    content = read_json(path)
-    edits = [(content["environment"], field, value) for field, value in environment.items()]
-    if classes:
-        edits.append((content["run"], "name", name))
-        weights = content.get("weights")
-        if weights:
-            edits.append((content, "weights", weights.replace(f"/{content['run']['name']}-", f"/{name}-", 1)))
-        edits += [(info, "name", new) for info, new in zip(content["data"]["classes"], classes, strict=False)]
-    if any(part.get(field) != value for part, field, value in edits):
-        kept = new_superseded(params.results_folder)
-        kept.mkdir(parents=True)
-        shutil.copyfile(path, kept / f"before_relabelling_{path.name}")
-        for part, field, value in edits:
-            part[field] = value
-        write_json(path, content)
-
-
-def _other_name(params: Params, run: PlannedRun) -> str:
-    """Return a run's name with or without its model, which is part of it only while the profile compares several."""
-    if run.model not in (None, params.model):
-        return run.name
-    return replace(run, model=None if run.model else params.model).name
-
-
-def _rename_checkpoints(params: Params, run: PlannedRun) -> None:
-    old = _other_name(params, run)
-    for folder in {path.parent for path in params.results_folder.glob(f"checkpoints/{old}-*/epoch_*.pt")}:
-        target = folder.with_name(folder.name.replace(old, run.name, 1))
-        if not target.exists():
-            folder.rename(target)
-
-
-def _set_aside_failures(params: Params, runs: list[PlannedRun], keys: set[str]) -> None:
-    """Set aside the failures that are damaged, stale, or about to be tried again."""
-    tried_again = {name for run in runs for name in (run.name, _other_name(params, run))}
-    tried_again |= {screen_name(run.device, run.recipe, run.model) for run in runs}
-    for path in sorted(params.results_folder.glob("failed_*.json")):
-        name = path.stem.removeprefix("failed_")
-        failure = read_if_sound(path, Failure)
-        if failure is None:
-            print(f"Moved {path.name} to superseded/: the record is damaged.", flush=True)
-        is_run = not name.startswith(("screen_", "sweep_", "tuning"))
-        if failure is None or name in tried_again or (is_run and failure.key not in keys):
-            set_aside(path)
-
-
-def _set_aside_stray_retimings(folder: Path) -> None:
-    """Set aside retimings that are damaged, or whose run was removed or replaced by hand."""
-    for path in sorted(folder.glob("retimed_*.json")):
-        launch = read_if_sound(path, Launch)
-        name = path.stem.removeprefix("retimed_").rpartition("_")[0]
-        result = read_if_sound(folder / f"results_{name}.json", Result)
-        if not (launch and result and launch.run.key == result.run.key):
-            set_aside(path)
-            print(f"Moved {path.name} to superseded/: {'its run is gone' if launch else 'the record is damaged'}.")
+def _precedence(entry: Entry) -> tuple[bool, int, str, str]:
+    """Put first the record that stood until now, and then the later before the earlier."""
+    return entry.standing == "current", entry.batch_number, entry.date, entry.id

@@ -8,9 +8,8 @@ from segbench_lib.interference import interference_now
 from segbench_lib.params import Params
 from segbench_lib.pipeline.launch import launch_run
 from segbench_lib.pipeline.plan import PlannedRun
-from segbench_lib.pipeline.result_cache import retimings
 from segbench_lib.records.schema import Launch, Result
-from segbench_lib.records.store import next_launch, read_if_sound, read_result
+from segbench_lib.records.store import launch_files, next_launch, read_if_sound, read_result
 from segbench_lib.units import duration
 
 BUDGET_S = 60  # of training, for a run that is timed again
@@ -29,10 +28,10 @@ def is_due(params: Params, run: PlannedRun) -> bool:
     """Say whether every timing of a finished run was disturbed, and `retimes` allows another."""
     record = run.record(params.results_folder)
     result = read_if_sound(record, Result)
-    earlier = retimings(record)
+    earlier = launch_files(params.results_folder, f"retimed_{run.name}")
     if result is None or len(earlier) >= params.retimes:
         return False
-    launches = [read_if_sound(path, Launch) for path in earlier]
+    launches = [read_if_sound(path, Launch) for path in earlier.values()]
     return all(_is_disturbed(timed) for timed in (result, *launches) if timed)
 
 

@@ -4,23 +4,21 @@ import math
 import statistics
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from segbench_lib.errors import KernelDied, OutOfMemory, OutOfTime, RunError
 from segbench_lib.files import write_json
 from segbench_lib.params import Params
-from segbench_lib.pipeline.changes import watch_models
 from segbench_lib.pipeline.discovery import Devices
-from segbench_lib.pipeline.environments import python_command
-from segbench_lib.pipeline.estimate import OVERHEADS, Overheads, read_overheads, screenings
+from segbench_lib.pipeline.environments import python_for
+from segbench_lib.pipeline.estimate import OVERHEADS, Overheads, read_overheads
 from segbench_lib.pipeline.kernel import execute
 from segbench_lib.pipeline.launch import notebook_parameters, record_failure, require_record
+from segbench_lib.pipeline.planner import update_folder
 from segbench_lib.pipeline.render import render
-from segbench_lib.records.cache import code_digest, screen_key
-from segbench_lib.records.method import STUDY_CLASSES
-from segbench_lib.records.notebooks import SCREEN, TRAIN
+from segbench_lib.records.notebooks import SCREEN
 from segbench_lib.records.schema import Launch
-from segbench_lib.records.store import candidates_file, next_launch, read_if_sound, screen_name, set_aside, utc_now
+from segbench_lib.records.stamp import Stamp
+from segbench_lib.records.store import next_launch, read_if_sound, screen_name, utc_now
 from segbench_lib.units import duration, plural
 
 LEAST_ROUNDS = 3  # two launches say little of their spread, and a later machine is compared with these
@@ -58,8 +56,7 @@ def is_settled(params: Params, since: str) -> bool:
     """Say whether more launches would change no verdict on the configurations that were launched `since` then."""
     from segbench_lib.analysis import evidence  # it loads pandas, which no other command needs in its own process
 
-    prices = params.hardware_table
-    loaded = evidence.load(params.name, params.workdir, hardware_table=prices, speed_margin=params.speed_margin)
+    loaded = evidence.load(params.name, params.workdir, hardware_table=params.hardware_table, **params.given_rules)
     return evidence.is_settled(loaded, since)
 
 
@@ -69,6 +66,7 @@ class Screen:
     def __init__(self, params: Params, devices: Devices, started: float, options: str):
         """`started` is when the command began, by `time.monotonic`. `options` give a later one its settings."""
         self._options = options
+        self._devices = devices
         self._params = params
         self._folder = params.results_folder
         self._started = started
@@ -89,8 +87,7 @@ class Screen:
     def run(self, redo: bool = False) -> bool:
         """Launch, report, and say what was left out. Returns False if some configuration has no figures."""
         since = utc_now()
-        watch_models(self._params, TRAIN, self._params.models, STUDY_CLASSES, self._series[0].device)
-        self._set_aside_earlier(redo)
+        update_folder(self._params, "screen", self._devices, redo=redo)
         rounds = 0
         settled = False
         while not settled and self._run_round(rounds):
@@ -128,7 +125,7 @@ class Screen:
         most_s = self._time_for_s(series) + GRACE * self._budget_s
         error = None
         try:
-            execute(SCREEN, notebook, parameters, python_command(self._params, series.device), most_s=most_s)
+            execute(SCREEN, notebook, parameters, python_for(self._params, series.device), most_s=most_s)
             require_record(record)
         except RunError as raised:
             error = raised
@@ -174,7 +171,8 @@ class Screen:
     def _fail(self, series: _Series, error: RunError, notebook: str = "") -> None:
         series.has_failed = True
         path = self._folder / "screening" / notebook
-        record_failure(self._params, series.name, screen_key(series.params), error, path)
+        stamp = Stamp(series.params, "screen", series.device, is_planned=True)
+        record_failure(self._params, series.name, stamp, error, path)
 
     def _left_out(self) -> OutOfTime:
         minutes = self._params.screen.minutes
@@ -182,26 +180,6 @@ class Screen:
             f"It was left out, since no launch of it ended within {minutes:g} min. Give more time, as in "
             f"--minutes {2 * max(1, math.ceil(minutes))}. What it has compiled is kept."
         )
-
-    def _set_aside_earlier(self, redo: bool) -> None:
-        """Set earlier launches aside if the model's code has changed. Otherwise they count with the new ones."""
-        codes = {model: code_digest(model, params=self._params) for model in self._params.models}
-        stale = []
-        for path, launch in screenings(self._folder).items():
-            has_changed = codes.get(launch.model.name) not in (None, launch.environment.code)
-            if path.parent == self._folder and (redo or has_changed):
-                stale.append(path)
-        if stale:
-            autotuned: list[Path] = []
-            # The timings of `tuned`'s candidates stay while runs rest on them, so that all seeds run one recipe.
-            if redo and not any(self._folder.glob("results_*.json")):
-                for series in self._series:
-                    autotuned += self._folder.glob(candidates_file(series.device, "*"))
-            set_aside(*stale, *autotuned)
-            reason = "--redo was given" if redo else "the code has changed"
-            print(f"Moved {plural(len(stale), 'earlier screening')} to superseded/: {reason}.", flush=True)
-        for series in self._series:
-            set_aside(self._folder / f"failed_{series.name}.json")
 
     def _report(self) -> None:
         """Render if there is time, and keep what this machine's overheads were, for forecasts."""

@@ -4,7 +4,6 @@ Tasks share nothing but files, and can be pickled, so an executor may run each i
 """
 
 import shlex
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from typing import ClassVar
 from segbench_lib.data.preparation import POINTER, registered
 from segbench_lib.errors import DeviceLost, KernelDied, SegbenchError
 from segbench_lib.params import Params
-from segbench_lib.pipeline import reruns, retime
+from segbench_lib.pipeline import retime
 from segbench_lib.pipeline.discovery import Devices, FoundDevice
-from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.environments import OWN_PYTHON, python_for
 from segbench_lib.pipeline.kernel import Kernel, execute
 from segbench_lib.pipeline.launch import (
     launch_run,
@@ -27,10 +26,11 @@ from segbench_lib.pipeline.launch import (
     require_record,
 )
 from segbench_lib.pipeline.plan import PlannedRun, plan, tuning_devices
+from segbench_lib.pipeline.planner import update_folder
 from segbench_lib.pipeline.ranks import ONE_NODE, Nodes
 from segbench_lib.pipeline.render import render
-from segbench_lib.records.cache import run_key, sweep_key
 from segbench_lib.records.notebooks import PREPARE, SWEEP, TRAIN, TUNE, Notebook
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.records.store import device_slug
 from segbench_lib.units import plural
 
@@ -80,7 +80,7 @@ class Task(ABC):
         return None
 
     def is_done(self, params: Params) -> bool:
-        """Say whether it can be left out. Until the PrepareTask has set stale records aside, it is only a guess."""
+        """Say whether it can be left out. Until the PrepareTask has decided what stands, it is only a guess."""
         return False
 
     def record(self, folder: Path) -> Path | None:
@@ -89,7 +89,7 @@ class Task(ABC):
 
     def record_failure(self, params: Params, error: SegbenchError) -> None:
         """Print why it failed, and keep that for the report."""
-        record_failure(params, self.failure_name, self._key(params), error, self._notebook(params.results_folder))
+        record_failure(params, self.failure_name, self._stamp(params), error, self._notebook(params.results_folder))
 
     @property
     def failure_name(self) -> str:
@@ -103,13 +103,13 @@ class Task(ABC):
     def _notebook(self, folder: Path) -> Path:
         return folder
 
-    def _key(self, params: Params) -> str:
-        return ""
+    def _stamp(self, params: Params) -> Stamp | None:
+        return None
 
 
 @dataclass(kw_only=True)
 class PrepareTask(Task):
-    """Prepares the data, and then sets aside the finished work that no longer stands."""
+    """Prepares the data, and then decides which finished work stands."""
 
     stages: list[str]
     devices: Devices
@@ -119,21 +119,21 @@ class PrepareTask(Task):
         notebook = self._notebook(params.results_folder)
         (params.results_folder / POINTER).unlink(missing_ok=True)
         with pointing_to(notebook, "Preparing the data"):
-            execute(PREPARE, notebook, notebook_parameters(params, self.stages[0]), [sys.executable])
+            execute(PREPARE, notebook, notebook_parameters(params, self.stages[0]), OWN_PYTHON)
             dataset = prepared_data(params)
         if "report" in self.stages:
-            reruns.invalidate_runs(params, dataset, self.devices, self.redo)
+            update_folder(params, "train", self.devices, dataset, self.redo)
             finished = sum(run.record(params.results_folder).exists() for run in plan(params, self.devices))
             if finished:
                 print(f"Skipping {plural(finished, 'finished run')} whose settings, data and code are unchanged.")
         if "tune" in self.stages:
-            reruns.invalidate_tuning(params, dataset)
+            update_folder(params, "tune", self.devices, dataset, self.redo)
 
-    def invalidate_early(self, params: Params) -> bool:
-        """Set stale runs aside now, by the data of the last command. Returns whether `is_done` can then be asked."""
+    def decide_early(self, params: Params) -> bool:
+        """Decide which runs stand now, by the data of the last command. Returns whether `is_done` can then be asked."""
         dataset = registered(params) if "report" in self.stages and not self.redo else None
         if dataset:
-            reruns.invalidate_runs(params, dataset, self.devices)
+            update_folder(params, "train", self.devices, dataset)
         return dataset is not None
 
     def _notebook(self, folder: Path) -> Path:
@@ -162,7 +162,7 @@ class TrainTask(Task):
             return None
         device = self.planned.device
         code = f"import segbench_lib.devices.registry; segbench_lib.devices.registry.import_torch({device!r})"
-        return Kernel(python_command(params, device), code)
+        return Kernel(python_for(params, device), code)
 
     def is_done(self, params: Params) -> bool:
         is_due = self.retimes and retime.is_due(params, self.planned)
@@ -178,10 +178,14 @@ class TrainTask(Task):
     def _notebook(self, folder: Path) -> Path:
         return folder / f"02_train_{self.name}.ipynb"
 
-    def _key(self, params: Params) -> str:
+    def _stamp(self, params: Params) -> Stamp | None:
         dataset = registered(params)
         settings = params.changed(model=self.planned.model or params.model)
-        return run_key(settings, dataset.info.fingerprint) if dataset else ""
+        return (
+            Stamp(settings, "train", self.planned.device, dataset.info.fingerprint, is_planned=True)
+            if dataset
+            else None
+        )
 
 
 @dataclass(kw_only=True)
@@ -204,7 +208,7 @@ class SweepTask(Task):
 
     def run(self, params: Params) -> None:
         if self.found.is_elsewhere:  # only here, on the node, can its driver be seen
-            reruns.invalidate_sweep(params, self.device, FoundDevice())
+            update_folder(params, "sweep", {self.device: FoundDevice()})
         record = self.record(params.results_folder)
         if record.exists():
             print(f"The sweep of {self.device} is already done.")
@@ -213,7 +217,7 @@ class SweepTask(Task):
         parameters = notebook_parameters(params, "sweep", device=self.device)
         for kernels_left in reversed(range(_MOST_SWEEP_KERNELS)):
             try:
-                execute(SWEEP, self._notebook(params.results_folder), parameters, python_command(params, self.device))
+                execute(SWEEP, self._notebook(params.results_folder), parameters, python_for(params, self.device))
                 break
             except (KernelDied, DeviceLost):  # the draft knows which point it was, so a new kernel goes on past it
                 if not kernels_left:
@@ -227,8 +231,8 @@ class SweepTask(Task):
     def _notebook(self, folder: Path) -> Path:
         return folder / f"03_{self.name}.ipynb"
 
-    def _key(self, params: Params) -> str:
-        return sweep_key(params)
+    def _stamp(self, params: Params) -> Stamp:
+        return Stamp(params, "sweep", self.device, is_planned=True)
 
 
 @dataclass(kw_only=True)
@@ -245,7 +249,7 @@ class TuneTask(Task):
         print(f"Tuning {searched} on {self.device}", flush=True)
         prepared = str(prepared_data(params).folder)
         parameters = notebook_parameters(params, "tune", device=self.device, prepared=prepared)
-        execute(TUNE, self._notebook(params.results_folder), parameters, python_command(params, self.device))
+        execute(TUNE, self._notebook(params.results_folder), parameters, python_for(params, self.device))
         require_record(self.record(params.results_folder))
         if self.number == 0:
             profile = shlex.quote(str(params.results_folder / "tuned.yaml"))

@@ -1,9 +1,12 @@
-"""The files in `executed/<profile>/`. docs/formats.md describes them.
+"""The files in `executed/<profile>/`. A record is written once, and says what made it. docs/formats.md describes them.
 
 schema, sweep, tuning, published    what each kind of record holds
-store                               reading and writing them
-cache                               their keys, which rest on `notebooks` and `model_code`
+inputs                              what makes a record, and how two differ. It rests on `notebooks` and `model_code`
+stamp, store                        saving a record with its inputs; the files themselves
+plan                                what a folder's commands have asked for
+folder, standing                    reading a folder, and which of its records count
 importing, share, redact            records from other machines, a report's evidence, and what stays private
+legacy                              recognising the work of formats 1 and 2, which states no inputs
 method, trials                      constants and sums on which the measuring code and the report must agree
 """
 

@@ -18,8 +18,8 @@ TRAIN = "02_train.ipynb"
 SWEEP = "03_sweep.ipynb"
 TUNE = "04_tune.ipynb"
 REPORT = "05_report.ipynb"
-# An edit to a step of one of these makes finished work stale.
-NOTEBOOKS = (TRAIN, SWEEP, TUNE)
+# An edit to a step of one of these has its stage's work done again.
+OF_STAGE = {"screen": SCREEN, "train": TRAIN, "sweep": SWEEP, "tune": TUNE}
 # The type of the output in which a part of the report's notebook hands its files to the command.
 PARTS_TYPE = "application/vnd.segbench.parts+json"
 
@@ -27,6 +27,7 @@ PARTS_TYPE = "application/vnd.segbench.parts+json"
 SHIPPED_STEPS = Path(__file__).with_name("shipped_steps.txt")
 # Parameters that a command sets, so that their values in the notebook do not count. Stored keys depend on this list.
 _GIVEN = {"device", "recipe", "seed", "profile", "overrides", "results", "workdir", "prepared", "budget_s", "retime"}
+_GIVEN_TO_A_SCREENING = {"seconds", "number", "fit_with"}
 _IPYTHON_LINE = re.compile(r"^([ \t]*)(%%?[A-Za-z].*|![^=].*)$", re.MULTILINE)
 Cell = dict[str, Any]
 
@@ -60,14 +61,15 @@ class Notebook:
     def digest(self) -> str:
         """A digest of the steps' statements. Splitting or joining cells does not change it."""
         # The parameters cell counts where it works out a value that a step reads, or sets a library's switch.
-        needed = (self.parameters & _read_names(self._steps)) - _GIVEN
+        given = _GIVEN | _GIVEN_TO_A_SCREENING if self.name == SCREEN else _GIVEN
+        needed = (self.parameters & _read_names(self._steps)) - given
         imported = _imported_names(self._parameters)
         counted: list[ast.stmt] = []
         for statement in reversed(self._parameters):
             is_call = isinstance(statement, ast.Expr) and not ast.unparse(statement).startswith("print(")
             if is_call or _changed_names([statement]) & (needed | imported):
                 counted.insert(0, statement)
-                needed |= _read_names([statement]) - _GIVEN
+                needed |= _read_names([statement]) - given
         return digest(outline(counted + self._steps))
 
     @property

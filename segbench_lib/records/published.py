@@ -1,4 +1,4 @@
-"""The study's own `results_*.json` files, as `segbench import` accepts them. They are kept unchanged."""
+"""The study's own `results_*.json` files, as `segbench import` accepts them."""
 
 from typing import Any
 

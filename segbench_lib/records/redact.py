@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -15,6 +15,7 @@ from segbench_lib.errors import InputError
 from segbench_lib.files import PACKAGE, project_folder
 from segbench_lib.params import Params, load
 from segbench_lib.params.saved import saved_settings
+from segbench_lib.params.sections import PythonEnvironment
 from segbench_lib.records.notebooks import PARTS_TYPE
 
 _SECRET_NAME = re.compile(
@@ -24,6 +25,12 @@ _WORD = re.compile(r""""([^"]*)"|'([^']*)'|([^\s='";]+)""")
 _PIECE = re.compile(r"""[^\s='";()&|`,:]+""")  # of a word, between the marks of a shell or a list
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _LOGIN = re.compile(r"(?<=://)[^\s/@]+(?=@)|(?<=[?&])(?i:[\w-]*(?:token|key|signature|credential))=[^\s&'\"]+")
+_TOKEN = re.compile(
+    r"""(?P<lead> (?i: \b bearer [ ]+ | (?:token|secret|password|api[_ -]?key) ["']? [ ]* [=:] [ ]* ["']? ) )
+        (?= [\w.+/=~!@\#-]* \d | [\w-]{16} ) [\w.+/=~!@\#-]{5,} [\w=]   # a digit or its length tells it from a word
+    | \b (?: hf_ | gh[pousr]_ | github_pat_ | glpat- | sk- | xox[abp]- | AKIA ) (?= [\w-]* [A-Z\d] ) [\w-]{16,}""",
+    re.VERBOSE,
+)
 # A version of four numbers looks like an address.
 _ADDRESS = re.compile(
     r"""(?P<kept> (?i:version|driver|firmware|cu\w+|\w*ccl|lib\w+|torch|rocm|hip|==) [ :]* \d+(\.\d+){3} )
@@ -50,11 +57,9 @@ class Scrubber:
     """Removes the secrets and folders of some settings, and those of this process, from texts."""
 
     def __init__(self, *settings: Params, workdir: Path | None = None):
-        secrets = {value for name, value in os.environ.items() if _is_named_as_secret(name, value)}
-        for name, value in itertools.chain(*map(_values, settings)):
-            if _is_named_as_secret(name, value) or _looks_random(value):
-                secrets.add(value)
-        self._secrets = sorted(secrets, key=len, reverse=True)
+        given_words = [pair for one in settings for entry in one.environments.values() for pair in _words(entry)]
+        self._secrets = {word for name, word in given_words if _is_named_as_secret(name, word) or _looks_random(word)}
+        self.add_secrets_of(os.environ)
         self._workdirs = _longest_first(workdir, *(one.workdir for one in settings))
         given = (one.data for one in settings)
         self._folders = _longest_first(*self._workdirs, *given, project_folder(), PACKAGE, os.environ.get("HOME"))
@@ -65,14 +70,18 @@ class Scrubber:
         settings = []
         for path in saved_settings(folder):
             with contextlib.suppress(InputError):
-                settings.append(load(path))
+                settings.append(load(path, workdir=folder.parent.parent))
         return cls(*settings, workdir=folder.parent.parent)
 
+    def add_secrets_of(self, variables: Mapping[str, str]) -> None:
+        """Also remove the values of those variables that are named like secrets."""
+        self._secrets |= {value for name, value in variables.items() if _is_named_as_secret(name, value)}
+
     def without_secrets(self, text: str) -> str:
-        """Remove secrets, and logins inside addresses."""
-        for secret in self._secrets:
+        """Remove the known secrets, and whatever is plainly a token or a login."""
+        for secret in sorted(self._secrets, key=len, reverse=True):
             text = text.replace(secret, "<secret>")
-        return _LOGIN.sub("<secret>", text)
+        return without_tokens(text)
 
     def text(self, text: str) -> str:
         """Remove secrets and folders. What segbench keeps in the work folder is named from there."""
@@ -121,6 +130,12 @@ class Scrubber:
         return output
 
 
+def without_tokens(text: str) -> str:
+    """Remove what is plainly a token or a login, by its form or by the word before it."""
+    text = _LOGIN.sub("<secret>", text)
+    return _TOKEN.sub(lambda found: f"{found['lead'] or ''}<secret>", text)
+
+
 def map_texts(change: Callable[[str], str], value: Any) -> Any:
     """Change each text in JSON values, at any depth."""
     if isinstance(value, dict):
@@ -130,20 +145,25 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _values(params: Params) -> Iterator[tuple[str, str]]:
+def named_secrets(environment: PythonEnvironment) -> list[str]:
+    """List the values of an environment that are called tokens, keys or the like, the longest first."""
+    found = {word for name, word in _words(environment) if _is_named_as_secret(name, word)}
+    return sorted(found, key=lambda word: (-len(word), word))
+
+
+def _words(environment: PythonEnvironment) -> Iterator[tuple[str, str]]:
     """Yield each word of a variable or a set-up line, with the word before it as its name."""
-    for environment in params.environments.values():
-        texts = [("", line) for line in environment.setup] + list(environment.variables.items())
-        for name, given in texts:
-            text = Template(given).safe_substitute(os.environ)
-            if _is_named_as_secret(name, text):
-                yield name, text
-            words = ["".join(found) for found in _WORD.findall(text)]
-            yield from (pair for pair in itertools.pairwise([name, *words]) if _is_named_as_secret(*pair))
-            yield from itertools.pairwise([name, *_PIECE.findall(text)])
+    for name, given in [("", line) for line in environment.setup] + list(environment.variables.items()):
+        text = Template(given).safe_substitute(os.environ)
+        if _is_named_as_secret(name, text):
+            yield name, text
+        words = ["".join(found) for found in _WORD.findall(text)]
+        yield from (pair for pair in itertools.pairwise([name, *words]) if _is_named_as_secret(*pair))
+        yield from itertools.pairwise([name, *_PIECE.findall(text)])
 
 
 def _is_named_as_secret(name: str, value: str) -> bool:
+    """Say whether a variable is called a token, a key or the like, and does not just name the file of one."""
     is_file = value.startswith(("/", "~")) and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
     return bool(_SECRET_NAME.search(name)) and len(value) >= 6 and not is_file
 

@@ -1,16 +1,19 @@
 """The records of runs, screenings and failures. What was not measured is None."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 from typing_extensions import Self
 
+from segbench_lib.files import digest
 from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
+from segbench_lib.params.types import Stage
 from segbench_lib.records.method import MISSED_SHARE, STOCK
 
-RESULT_FORMAT = 2
-FAILURE_FORMAT = 1
-LAUNCH_FORMAT = 1
+RESULT_FORMAT = 3
+FAILURE_FORMAT = 2
+LAUNCH_FORMAT = 2
 # The bounds are far from anything that can be measured, and keep every product and ratio of figures finite.
 Positive = Annotated[float, Field(ge=1e-12, le=1e24)]
 Amount = Annotated[float, Field(ge=0, le=1e24)]
@@ -107,7 +110,7 @@ class Identity(Stored):
     recipe: str
     seed: Whole
     cards: OneOrMore = 1
-    key: str  # of the settings, data and code: equal keys mean an equal experiment
+    key: str  # a short name for its inputs
     finished_at: str
 
 
@@ -126,6 +129,68 @@ class Environment(Stored):
     switches: dict[str, bool | str] = {}  # read back from the library, not copied from the recipe
     commit: str | None = None
     code: str
+
+
+class Batch(Stored):
+    """The command, or the saving by hand, that made a record."""
+
+    id: str
+    origin: str  # drawn at random for each results folder, so that two unnamed machines can be told apart
+    number: Count  # it rises within that folder, whatever the clock says
+
+
+class Inputs(Stored):
+    """All that made a record. Work is done again when, and only when, these or the machine differ."""
+
+    stage: Stage
+    method: Whole
+    settings: dict[str, JsonValue]  # those that the stage reads
+    data: str | None = None  # its fingerprint
+    steps: str | None = None  # a digest of the notebook's steps, if they were edited
+    files: dict[str, str] = {}  # a digest of each file of the user's model and loss
+    # These two hold digests too, but may rightly differ from one machine to the next.
+    network: dict[str, str] = {}  # the model's installed packages and other files, its layers, and how it behaves
+    variables: dict[str, str] = {}  # the device's entry of `environments`
+
+
+class Record(Stored):
+    """What every kind of record holds. One from before these keys were written has None."""
+
+    format: int
+    id: str | None = None
+    batch: Batch | None = None
+    inputs: Inputs | None = None
+    replaces: list[str] = []  # the ids of the records whose work it does again
+
+    def measurement_id(self) -> str:
+        """Work out its id, from what was measured. So copies share it, whatever names, dates or notes they were given.
+
+        Records name each other by it, so it must never change.
+        """
+        return digest(type(self).__name__, *self._measured())
+
+    def _measured(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @property
+    def made_on(self) -> list[Environment]:
+        return []
+
+    @property
+    def machine_name(self) -> str | None:
+        return next((environment.machine for environment in self.made_on), None)
+
+    @property
+    def date(self) -> str:
+        return getattr(self, "finished_at", None) or ""
+
+    @property
+    def work_key(self) -> str:
+        return getattr(self, "key", "")
+
+    @property
+    def work_device(self) -> str:
+        return getattr(self, "device", "")
 
 
 class ClassInfo(Stored):
@@ -166,6 +231,7 @@ class ModelInfo(Stored):
     size_bytes: Count
     forward_flops: Amount | None  # of one sample
     train_flops: Amount | None
+    layers: str | None = None  # a digest of their kinds and of the shapes of their weights
 
 
 class Means(Stored):
@@ -203,10 +269,18 @@ class Load(Stored):
 
     @property
     def disturbed(self) -> bool | None:
-        """Whether other work took too much of the interval. None where no counter could be read."""
-        readings = (self.run_queue_share, self.steal_share, self.throttled_share, self.card_processes)
-        is_unknown = not self.signs and all(reading is None for reading in readings)
+        """Whether other work took too much of the interval. None where that could not be checked."""
+        # Any counter can show a disturbance, but only the run queue shows that the cores were the run's alone.
+        is_unknown = not self.signs and self.run_queue_share is None
         return None if is_unknown else bool(self.signs)
+
+
+def interference(loads: Iterable[Load | None]) -> list[str] | None:
+    """List the kinds of other work seen in these intervals. None where none was seen, but not all were checked."""
+    loads = list(loads)
+    signs = sorted({sign for load in loads if load for sign in load.signs})
+    is_checked = bool(loads) and all(load and load.disturbed is not None for load in loads)
+    return signs if signs or is_checked else None
 
 
 class TimedEpoch(Stored):
@@ -311,10 +385,9 @@ class KernelTime(Stored):
     ms_per_step: Amount
 
 
-class Measured(Stored):
+class Measured(Record):
     """What any fresh process measures, whether or not it trains to the end."""
 
-    format: int
     run: Identity
     params: dict[str, bool | int | float | str | None]
     recipe: Recipe
@@ -342,6 +415,29 @@ class Measured(Stored):
             numbers = {name: values[name] for name, default in defaults.items() if isinstance(default, int | float)}
             group.model_validate(numbers, strict=True)
         return values
+
+    def _measured(self) -> tuple[Any, ...]:
+        run = (self.run.device, self.run.recipe, self.run.seed, self.run.cards, self.params, self.data.fingerprint)
+        software = (self.environment.hardware, self.environment.driver, self.environment.versions.get("torch"))
+        epochs_s = [epoch.train_s for epoch in getattr(self, "history", ())]
+        probes = [self.timing.total_s, self.timing.window_step_ms, *(probe.samples_per_s for probe in self.inference)]
+        return run, software, epochs_s, probes
+
+    @property
+    def made_on(self) -> list[Environment]:
+        return [self.environment]
+
+    @property
+    def date(self) -> str:
+        return self.run.finished_at
+
+    @property
+    def work_key(self) -> str:
+        return self.run.key
+
+    @property
+    def work_device(self) -> str:
+        return self.run.device
 
 
 class CameraTrial(Stored):
@@ -391,6 +487,7 @@ class Launch(Measured):
     history: Annotated[list[TimedEpoch], Field(min_length=1)]
     cameras: CameraProbe | None = None
     planning: Planning | None = None
+    run_id: str | None = None  # of the run that it times again
 
 
 class Result(Measured):
@@ -411,7 +508,7 @@ class Result(Measured):
         return self
 
 
-class Failure(Stored):
+class Failure(Record):
     """`failed_<run>.json`: a run that did not finish."""
 
     format: int = FAILURE_FORMAT
@@ -422,3 +519,14 @@ class Failure(Stored):
     notebook: str
     machine: str | None = None
     failed_at: str | None = None
+
+    def _measured(self) -> tuple[Any, ...]:
+        return self.name, self.key, self.failed_at, self.batch.id if self.batch else self.machine
+
+    @property
+    def machine_name(self) -> str | None:
+        return self.machine
+
+    @property
+    def date(self) -> str:
+        return self.failed_at or ""

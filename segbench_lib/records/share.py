@@ -1,4 +1,4 @@
-"""The evidence that a report carries inside it, as a zip: its records, its settings and its hardware table."""
+"""The evidence that a report carries inside it, as a zip: its records, its settings and its machines' prices."""
 
 import base64
 import contextlib
@@ -11,25 +11,66 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
+from pydantic import ValidationError
 
 from segbench_lib.errors import InputError
 from segbench_lib.files import MAX_TEXT_BYTES, check_format, read_bytes
 from segbench_lib.params import Params, load
 from segbench_lib.params.hardware import HardwareTable
+from segbench_lib.params.profiles import explain
 from segbench_lib.params.saved import saved_settings
-from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
-from segbench_lib.params.yaml_text import MAX_FILE_BYTES
-from segbench_lib.records.redact import map_texts
-from segbench_lib.records.schema import Result
-from segbench_lib.records.store import Contents
+from segbench_lib.params.schema import RULES, MeasuringSettings, TrainingSettings
+from segbench_lib.params.yaml_text import MAX_FILE_BYTES, dump_yaml, parse_yaml
+from segbench_lib.records.redact import Scrubber, map_texts
+from segbench_lib.records.schema import Count, Result, Stored
+from segbench_lib.records.standing import Entry, Terms
+from segbench_lib.records.store import KINDS, record_id, validate_record
+from segbench_lib.text import read_text
 
-BUNDLE_FORMAT = 1
+BUNDLE_FORMAT = 2
+MANIFEST = "evidence.json"
 MAX_BYTES = 512 * 2**20  # of a report, and of its evidence unpacked
-RULES = ("target_miou", "speed_margin", "quality_margin")
 # These name a person's folders, hosts or secrets, and none of them changes what is measured.
 PRIVATE = {"workdir", "environments", "environments_file", "cluster", "hardware_table", "machine", "name"}
 _LINK = re.compile(rb"""href=["']data:application/zip;base64,([A-Za-z0-9+/=]+)""")
+
+
+class Label(Stored):
+    """What travels with a record, beside what it says itself. `standing.Entry` explains most of these."""
+
+    is_baseline: bool = False
+    is_passed_on: bool = False  # its sender had imported it
+    origin: str | None = None
+    revision: Count = 0
+    # The importer sets the rest.
+    source: str = ""
+    machine: str | None = None
+    naming: Count = 0
+
+
+class Manifest(Stored):
+    """`evidence.json`, in a report and in each import."""
+
+    format: int = BUNDLE_FORMAT
+    labels: dict[str, Label] = {}  # by a record's id
+    redone: list[str] = []  # the ids of records that the sender has replaced for good
+
+
+class Bundle(NamedTuple):
+    """Records on their way from one results folder to another."""
+
+    manifest: Manifest
+    records: Iterable[tuple[Path, bytes]]  # unpacked one at a time
+    terms: tuple[str, str] | None = None  # a report's settings and hardware table, as YAML
+    report: Path | None = None  # that it was taken out of
+
+    def label_of(self, id: str, path: Path) -> Label:
+        """Return the sender's label for a record. A bundle of format 1 has none, but its paths tell."""
+        if self.report and self.manifest.format == 1:
+            inner = path.as_posix().removeprefix(f"{self.report.as_posix()}/")
+            is_baseline = inner.startswith("baseline/") or inner.endswith(".baseline.json")
+            return Label(is_baseline=is_baseline, is_passed_on=inner.startswith("imported/"))
+        return self.manifest.labels.get(id, Label()).model_copy(update={"machine": None, "naming": 0})
 
 
 class SharedSettings(NamedTuple):
@@ -40,22 +81,32 @@ class SharedSettings(NamedTuple):
     own_data: str | None  # the name of a dataset that whoever repeats the run must point to
 
 
-class Bundle(NamedTuple):
-    """The evidence that was taken out of a report."""
+def parse_terms(name: str, settings: str | None, hardware: str) -> Terms:
+    """Check a report's settings and prices."""
+    try:
+        table = HardwareTable.model_validate(parse_yaml(hardware, name))
+        return Terms(None if settings is None else Params.model_validate(parse_yaml(settings, name)), table)
+    except ValidationError as error:
+        raise InputError(explain(error, f"The settings in {name}")) from None
 
-    records: Iterator[tuple[str, bytes]]  # by their paths, unpacked one at a time
-    settings: str
-    hardware: str
+
+def read_terms(settings: Path | None, hardware: Path) -> Terms | None:
+    """Read the settings and prices that an import brought, if it was a report."""
+    if not hardware.exists():
+        return None
+    settings_text = read_text(settings, MAX_FILE_BYTES) if settings else None
+    return parse_terms(str(hardware), settings_text, read_text(hardware, MAX_FILE_BYTES))
 
 
-def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSettings:
+def shared_settings(folder: Path, entries: list[Entry], rules: Params) -> SharedSettings:
     """Return the settings that made a folder's runs, with the rules that judged them and without private details."""
-    results = contents.of(Result)
-    values = {}
+    results = [entry.record for entry in entries if isinstance(entry.record, Result)]
+    found = [terms.settings for entry in entries for terms in entry.terms if terms.settings]
+    found = sorted({id(one): one for one in found}.values(), key=lambda one: one.model_dump_json(exclude=set(RULES)))
     with contextlib.suppress(InputError, IndexError):
-        values = load(saved_settings(folder)[0]).model_dump(mode="json", exclude=PRIVATE)
-    is_whole = bool(values)
-    if results and not is_whole:
+        found = [load(saved_settings(folder)[0], workdir=folder.parent.parent)]
+    values = found[0].model_dump(mode="json", exclude=PRIVATE) if found else {}
+    if results and not found:
         first = results[0]
         known = {*TrainingSettings.model_fields, *MeasuringSettings.model_fields}
         values = {"format": 1} | {key: value for key, value in first.params.items() if key in known}
@@ -64,26 +115,38 @@ def shared_settings(folder: Path, contents: Contents, rules: Params) -> SharedSe
         values["recipes"] = sorted({one.run.recipe for one in results})
     own_data = next((one.data.name for one in results if one.data.origin == "files"), None)
     values = map_texts(_last_part, values | {key: getattr(rules, key) for key in RULES})
-    return SharedSettings(yaml.safe_dump(values, allow_unicode=True, sort_keys=False), is_whole, own_data)
+    values = map_texts(Scrubber.of_results(folder).without_secrets, values)
+    return SharedSettings(dump_yaml(values), bool(found), own_data)
 
 
-def pack_bundle(
-    contents: Contents, settings: SharedSettings, hardware: HardwareTable, machines: Iterable[str]
-) -> bytes:
-    """Zip the evidence. Only the prices of `machines` go in: the others are nobody's business."""
-    table = hardware.model_dump(mode="json", exclude_none=True)
-    table["machines"] = {name: price for name, price in table.get("machines", {}).items() if name in set(machines)}
+def bundle_of(entries: list[Entry], redone: set[str]) -> Bundle:
+    """Make a bundle of the records that count in a folder, with the names that they have there."""
+    ids = [record_id(entry.record) for entry in entries]
+    manifest = Manifest(redone=sorted(redone - set(ids)))
+    for id, entry in zip(ids, entries, strict=True):
+        manifest.labels[id] = Label(
+            is_baseline=entry.standing == "baseline",
+            is_passed_on=entry.is_imported,
+            origin=entry.origin,
+            revision=entry.revision,
+        )
+    names = [Path(f"{KINDS[type(entry.record)][0]}_{id}.json") for id, entry in zip(ids, entries, strict=True)]
+    return Bundle(manifest, zip(names, (entry.record.model_dump_json().encode() for entry in entries), strict=True))
+
+
+def pack_bundle(bundle: Bundle, settings: SharedSettings, hardware: HardwareTable) -> bytes:
+    """Zip the evidence."""
     file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as bundle:
+    with zipfile.ZipFile(file, "w") as packed:
 
-        def add(name: str, text: str) -> None:  # with no date, so that equal evidence gives an equal report
-            bundle.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+        def add(name: str, content: str | bytes) -> None:  # with no date, so that equal evidence gives an equal report
+            packed.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
-        add("evidence.json", json.dumps({"format": BUNDLE_FORMAT}))
+        add(MANIFEST, bundle.manifest.model_dump_json())
         add("settings.yaml", settings.text)
-        add("hardware.yaml", yaml.safe_dump(table, allow_unicode=True, sort_keys=False))
-        for name, record in contents.records.items():
-            add(f"records/{name}", record.model_dump_json())
+        add("hardware.yaml", dump_yaml(hardware.model_dump(mode="json", exclude_none=True)))
+        for name, raw in bundle.records:
+            add(f"records/{name}", raw)
     return file.getvalue()
 
 
@@ -108,15 +171,17 @@ def unpack_bundle(report: Path) -> Bundle:
         with bundle.open(entry) as file:
             return file.read(limit_bytes)
 
-    def records() -> Iterator[tuple[str, bytes]]:
+    def records() -> Iterator[tuple[Path, bytes]]:
         with _naming_damage(report):
             for name in bundle.namelist():
                 if name.startswith("records/") and name.endswith(".json"):
-                    yield name.removeprefix("records/"), read(name, MAX_TEXT_BYTES)
+                    yield report / name.removeprefix("records/"), read(name, MAX_TEXT_BYTES)
 
     with _naming_damage(report):
-        check_format(report, json.loads(read("evidence.json")), BUNDLE_FORMAT)
-        return Bundle(records(), read("settings.yaml").decode(), read("hardware.yaml").decode())
+        manifest = json.loads(read(MANIFEST, MAX_TEXT_BYTES))
+        check_format(report, manifest, BUNDLE_FORMAT)
+        terms = (read("settings.yaml").decode(), read("hardware.yaml").decode())
+        return Bundle(validate_record(report, manifest, Manifest), records(), terms, report)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
-"""Reading and writing records in `executed/<profile>/`. Nothing here overwrites or deletes one."""
+"""The files of records. Each is written once, in `records/`. A name such as `results_<run>.json` is a copy of one."""
 
+import hashlib
+import json
 import re
-from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,10 +10,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from segbench_lib.errors import InputError, NewerFormat
-from segbench_lib.files import check_format, digest, parse_json, read_bytes, write_json
+from segbench_lib.files import check_format, digest, parse_json, read_bytes, write_bytes
 from segbench_lib.records.published import PublishedRun, is_published
-from segbench_lib.records.redact import Scrubber
-from segbench_lib.records.schema import Failure, Launch, Measured, Result, Stored
+from segbench_lib.records.schema import Failure, Launch, Record, Result, Stored
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 
@@ -43,25 +43,19 @@ def screen_name(device: str, recipe: str, model: str | None = None) -> str:
     return "screen_" + run_name(device, recipe, 0, model=model).removesuffix("_seed0")
 
 
-def checkpoints_id(key: str, cards: int, hardware: str | None, torch: str | None) -> str:
-    """Return what ends the name of a run's checkpoints. Another card or torch must not finish what one began."""
-    return digest(key, cards, hardware, torch)
-
-
-def checkpoints_id_of(result: Result) -> str:
-    made_on = result.environment
-    return checkpoints_id(result.run.key, result.run.cards, made_on.hardware, made_on.versions.get("torch"))
-
-
 def candidates_file(device: str, key: str) -> str:
-    """Return where autotuning keeps its timings, from the results folder. `key` may be a glob's pattern."""
+    """Return where autotuning keeps its timings, from the results folder."""
     return f"checkpoints/candidates-{device_slug(device)}-{key}.json"
 
 
+def launch_files(folder: Path, name: str) -> dict[int, Path]:
+    """Return the files `<name>_<number>.json`, by their numbers."""
+    endings = {path: path.stem.removeprefix(f"{name}_") for path in folder.glob(f"{name}_*.json")}
+    return {int(ending): path for path, ending in endings.items() if ending.isdecimal()}
+
+
 def next_launch(folder: Path, name: str) -> int:
-    """Return the next free number for a record `<name>_<number>.json`."""
-    endings = [path.stem.removeprefix(f"{name}_") for path in folder.glob(f"{name}_*.json")]
-    return 1 + max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+    return 1 + max(launch_files(folder, name), default=0)
 
 
 def device_slug(device: str) -> str:
@@ -117,48 +111,14 @@ def validate_record(path: Path, content: Any, kind: type[M]) -> M:
     return record
 
 
-def write_record(path: Path, record: BaseModel) -> Path:
-    """Write a record. One that stood under its name is set aside."""
-    if path.exists():
-        set_aside(path)
-    write_json(path, record.model_dump(mode="json"))
-    return path
+def read_any(path: Path) -> Stored:
+    """Read a record of whichever kind it is."""
+    return parse_record(path, read_bytes(path))
 
 
-def set_aside(*paths: Path) -> None:
-    """Move files that belong together, the record first, into one new folder under `superseded/`."""
-    folder = new_superseded(paths[0].parent)
-    for path in paths:
-        if path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            path.rename(folder / path.name)
-
-
-def new_superseded(folder: Path, suffix: str = "") -> Path:
-    """Name a new folder under `superseded/`."""
-    return folder / "superseded" / f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}{suffix}"
-
-
-def record_files(folder: Path) -> list[Path]:
-    """List everything in a results folder that a report reads."""
-    patterns = ["results_*", "retimed_*", "screen_*", "failed_*", "sweep_*", "tuning", "imported/*"]
-    patterns += ("baseline/*/results_*", "baseline/*/retimed_*", "baseline/*/sweep_*")
-    return [path for pattern in patterns for path in sorted(folder.glob(f"{pattern}.json"))]
-
-
-@dataclass
-class Contents:
-    """The records of a results folder, and what was wrong with the files that are none."""
-
-    records: dict[str, Stored] = field(default_factory=dict)  # by their path inside the folder
-    unreadable: list[str] = field(default_factory=list)
-
-    def of(self, kind: Any) -> list[Any]:
-        return [record for record in self.records.values() if isinstance(record, kind)]
-
-
-def parse_record(path: Path, content: Any) -> Stored:
-    """Make a record of whichever kind `content` is. `path` names it in a refusal."""
+def parse_record(path: Path, raw: bytes) -> Stored:
+    """Make a record of whichever kind these bytes hold. `path` names it in a refusal."""
+    content = record_content(path, raw)
     if is_published(content):
         return validate_record(path, content, PublishedRun)
     keys = content if isinstance(content, dict) else {}
@@ -167,54 +127,58 @@ def parse_record(path: Path, content: Any) -> Stored:
     return validate_record(path, content, kind)
 
 
-def record_identity(record: Stored) -> str:
-    """Return a digest that two copies of one measurement share, whatever its machine or classes were called later."""
-    later: Any = {"format": True, "environment": {"machine"}, "environments": True}
-    if isinstance(record, Failure):
-        later |= {"machine": True}
-    if isinstance(record, Measured):
-        later |= {"data": {"classes", "name", "notes"}, "run": {"key"}, "weights": True, "notes": True}
-    return digest(record.model_dump_json(exclude=later))
+def record_id(record: Stored) -> str:
+    return record.measurement_id() if isinstance(record, Record) else digest(record.model_dump_json())
 
 
-def is_baseline(path: str) -> bool:
-    """Say whether the record at this path inside a results folder was made under software since replaced."""
-    return path.startswith("baseline/") or path.endswith(".baseline.json")
+def write_record(path: Path, record: Record) -> None:
+    """Store a record, and make `path` a copy of it."""
+    record.id = record.measurement_id()
+    raw = json.dumps(record.model_dump(mode="json"), allow_nan=False).encode() + b"\n"
+    _store(path, raw)
+    point(path, raw)
 
 
-def read_folder(folder: Path) -> Contents:
-    """Read a results folder. A copy of a record counts once. A bad file is only named, so that it costs no report.
-
-    Whichever release wrote them, their texts are made fit to share.
-    """
-    scrubber = Scrubber.of_results(folder)
-    contents = Contents()
-    seen: dict[str, str] = {}  # the first path of each measurement
-    for path in record_files(folder):
-        try:
-            record = parse_record(path, record_content(path, read_bytes(path)))
-        except InputError as error:
-            contents.unreadable.append(scrubber.text(str(error).replace(str(path), path.name)))
-            continue
-        _scrub(record, scrubber)
-        name = seen.setdefault(record_identity(record), path.relative_to(folder).as_posix())
-        if name not in contents.records or (machine_of(record) and not machine_of(contents.records[name])):
-            contents.records[name] = record
-    return contents
+def point(path: Path, raw: bytes | None) -> None:
+    """Make `path` a copy of a stored record, or remove it. Before format 3 it was the record itself, so it is kept."""
+    if path.exists():
+        before = read_bytes(path)
+        if before == raw:
+            return
+        _store(path, before)
+    if raw is None:
+        path.unlink(missing_ok=True)
+    else:
+        write_bytes(path, raw)
 
 
-def _scrub(record: Stored, scrubber: Scrubber) -> None:
-    if isinstance(record, Failure):
-        record.reason = scrubber.message(record.reason)
-        record.notebook = scrubber.text(record.notebook)
-    elif isinstance(record, Measured):
-        record.notes = list(map(scrubber.text, record.notes))
-        record.data.notes = list(map(scrubber.text, record.data.notes))
+def _store(path: Path, raw: bytes) -> None:
+    """Put these bytes in `records/`, under their id and the name of `path`, unless they are there."""
+    folder = path.parent / "records"
+    checksum = hashlib.sha256(raw).hexdigest()[:16]
+    try:
+        id = record_id(parse_record(path, raw))
+    except InputError:
+        write_bytes(folder / f"{checksum}.{path.name}.damaged", raw)
+        return
+    copies = list(folder.glob(f"{id}*.json"))
+    if not any(read_bytes(copy) == raw for copy in copies):  # someone may have edited the one at `path`
+        write_bytes(folder / f"{id + checksum if copies else id}.{path.name}", raw)
 
 
-def machine_of(record: Stored) -> str | None:
-    """Return the name that the user gave to the machine which made a record, if any."""
-    if isinstance(record, Failure):
-        return record.machine
-    environments = getattr(record, "environments", {"": getattr(record, "environment", None)})
-    return next((made_on.machine for made_on in environments.values() if made_on), None)
+def documented_name(path: Path) -> str:
+    """Return a record's file name without the id that it has in `records/`."""
+    return re.sub(r"^[0-9a-f]{16,32}\.", "", path.name)
+
+
+def own_files(folder: Path) -> list[Path]:
+    """List the records that were made in a results folder. Formats 1 and 2 moved some to the last two places."""
+    patterns = ["results_*", "retimed_*", "screen_*", "failed_*", "sweep_*", "tuning", "records/[!.]*"]
+    for place in ("baseline", "superseded"):
+        patterns += [f"{place}/*/{kind}_*" for kind in ("results", "retimed", "sweep", "screen")]
+    return [path for pattern in patterns for path in sorted(folder.glob(f"{pattern}.json"))]
+
+
+def record_files(folder: Path) -> list[Path]:
+    """List every file of a results folder that holds a record, its own or imported."""
+    return [*own_files(folder), *folder.glob("imported/*.json"), *folder.glob("imported/[!.]*/records/*.json")]

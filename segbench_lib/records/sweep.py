@@ -1,10 +1,10 @@
 """`sweep_<device>.json`: step timings at many settings of one device."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Parity, Positive, Recipe, Stored
+from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Parity, Positive, Recipe, Record, Stored
 
-SWEEP_FORMAT = 2
+SWEEP_FORMAT = 3
 Part = Literal["batch", "resolution", "steps", "input", "models"]
 
 
@@ -35,9 +35,10 @@ class Point(Stored):
     train_flops: Amount | None = None  # of one sample
     parity: Parity | None = None
     signs: list[str] = []  # of interference, during any repeat
+    is_unwatched: bool = False  # interference could not be checked
 
 
-class SweepRecord(Stored):
+class SweepRecord(Record):
     format: int = SWEEP_FORMAT
     device: str
     key: str
@@ -48,3 +49,11 @@ class SweepRecord(Stored):
     latency_limit_ms: Positive
     points: list[Point] = []
     attempting: dict[str, int] = {}  # in a draft: points that were under way when the process died
+
+    def _measured(self) -> tuple[Any, ...]:
+        times_ms = [(point.label, point.step_ms, point.inference_ms, point.feed_ms) for point in self.points]
+        return self.device, self.key, self.environment.hardware, self.environment.driver, times_ms
+
+    @property
+    def made_on(self) -> list[Environment]:
+        return [self.environment]

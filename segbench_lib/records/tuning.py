@@ -1,14 +1,15 @@
 """`tuning.json`: every trial of every search strategy, and what each search concluded."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import model_validator
 from typing_extensions import Self
 
-from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Share, Stored, Whole
+from segbench_lib.records.schema import Amount, Count, Environment, OneOrMore, Record, Share, Stored, Whole
 
-TUNING_FORMAT = 2
+TUNING_FORMAT = 3
+STUDY_FORMAT = 2  # of the files of a search under way
 STRATEGIES = ("grid", "random", "bayesian")
 LEAST_GAIN = 0.01  # the published rule: a smaller cut in the cost is none
 Setting = int | float | str
@@ -78,7 +79,7 @@ class Trial(Stored):
 class TrialFile(Stored):
     """One slot of a study. It holds no trial where the budget was spent before its turn."""
 
-    format: int = TUNING_FORMAT
+    format: int = STUDY_FORMAT
     trial: Trial | None
 
 
@@ -129,13 +130,13 @@ class Interaction(Stored):
 class StudyHead(Stored):
     """What the dashboard must know of a study that is still under way."""
 
-    format: int = TUNING_FORMAT
+    format: int = STUDY_FORMAT
     objective: Literal["epochs", "seconds"]
     space: dict[str, Range]
     default: dict[str, Setting]
 
 
-class TuningRecord(Stored):
+class TuningRecord(Record):
     format: int = TUNING_FORMAT
     key: str
     finished_at: str
@@ -172,6 +173,19 @@ class TuningRecord(Stored):
             if not all(isinstance(value, kind) for value in values):
                 raise ValueError(f"a trial's {name} is missing, or not of the kind that the space holds")
         return self
+
+    def _measured(self) -> tuple[Any, ...]:
+        # The same trials may be concluded twice, with another strategy in between.
+        return (
+            self.key,
+            self.batch and self.batch.id,
+            list(self.strategies),
+            [(trial.seed, trial.device_s) for trial in self.trials],
+        )
+
+    @property
+    def made_on(self) -> list[Environment]:
+        return list(self.environments.values())
 
     @property
     def judged(self) -> dict[str, list[Trial]]:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.data.preparation import POINTER, registered
+from segbench_lib.data.preparation import POINTER
 from segbench_lib.errors import InputError, RunError, SegbenchError
 from segbench_lib.files import project_folder, write_json
 from segbench_lib.params import Params
@@ -20,7 +20,6 @@ from segbench_lib.params.profiles import restore_environments
 from segbench_lib.params.saved import withhold_environments
 from segbench_lib.pipeline.launch import record_failure
 from segbench_lib.pipeline.ranks import Nodes
-from segbench_lib.pipeline.reruns import keep_baselines
 from segbench_lib.pipeline.retime import warn_if_busy
 from segbench_lib.pipeline.tasks import PrepareTask, Task
 from segbench_lib.records.schema import Stored
@@ -36,6 +35,7 @@ _VANISHED = "Its job was cancelled, was killed or ran out of requeues, or the da
 class _SubmittedJobs(Stored):
     format: int = 1
     jobs: dict[str, str]  # Slurm's id for each task's name
+    folder: str | None = None  # that they work on. A copy of it has no jobs
 
 
 @dataclass
@@ -63,7 +63,7 @@ def submit(params: Params, tasks: list[Task]) -> int:
     folder = params.results_folder
     _check_can_submit(folder)
     first = tasks[0]
-    knows_what_is_done = isinstance(first, PrepareTask) and first.invalidate_early(params)
+    knows_what_is_done = isinstance(first, PrepareTask) and first.decide_early(params)
     to_do = [task for task in tasks if not (knows_what_is_done and task.is_done(params))]
     resources = {task.name: job_resources(cluster, task.device, task.cards) for task in to_do}  # or refuse them all
     withheld = withhold_environments(params, "jobs")
@@ -79,7 +79,7 @@ def submit(params: Params, tasks: list[Task]) -> int:
             after = _dependencies(task, is_report, jobs, cluster.max_jobs)
             job = _Job(project_folder(), work, withheld)
             jobs[task.name] = sbatch(job, task.name, resources[task.name], after, logs, cluster.max_requeues)
-            write_json(folder / JOBS_FILE, _SubmittedJobs(jobs=jobs).model_dump())
+            write_json(folder / JOBS_FILE, _SubmittedJobs(jobs=jobs, folder=str(folder.resolve())).model_dump())
     except BaseException:
         if jobs:  # half a plan would never reach its report
             subprocess.run(["scancel", *jobs.values()])
@@ -133,14 +133,10 @@ def _run_task(task: Task, params: Params) -> None:
 def _run_report(tasks: list[Task], params: Params) -> None:
     """Account for the jobs that left neither a record nor a failure, then run the last task."""
     folder = params.results_folder
-    first = tasks[0]
-    dataset = registered(params)
-    if isinstance(first, PrepareTask) and first.redo and "report" in first.stages and dataset:
-        keep_baselines(params, dataset, first.devices)
     for task in tasks:
         record = task.record(folder)
         if record and not record.exists() and not (folder / f"failed_{task.failure_name}.json").exists():
-            record_failure(params, task.failure_name, "", RunError(_VANISHED), folder / "slurm")
+            record_failure(params, task.failure_name, None, RunError(_VANISHED), folder / "slurm")
     tasks[-1].run(params)
 
 
@@ -214,4 +210,5 @@ def active_jobs(folder: Path) -> dict[str, str]:
 
 def _submitted_jobs(folder: Path) -> dict[str, str]:
     path = folder / JOBS_FILE
-    return read_record(path, _SubmittedJobs).jobs if path.exists() else {}
+    submitted = read_record(path, _SubmittedJobs) if path.exists() else _SubmittedJobs(jobs={})
+    return submitted.jobs if submitted.folder in (None, str(folder.resolve())) else {}

@@ -23,7 +23,7 @@ def show(*parts: BaseModel | None) -> Html:
     """Show the plain fields of parts of a record as a table. Parts of one kind stand side by side."""
     rows: dict[str, list[Any]] = {}
     for part in filter(None, parts):
-        fields = part.model_dump(exclude={"load"})
+        fields = part.model_dump(exclude={"load", "layers"})
         if hasattr(part, "passed"):
             fields["passed"] = part.passed
         for name, value in fields.items():

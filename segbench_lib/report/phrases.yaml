@@ -26,6 +26,7 @@ GROUPS:
   target: time to target
   step: batch times
   inference: inference speed
+  latency: latency
   memory: memory
   energy: energy
   warm_up: warm-up
@@ -48,6 +49,7 @@ CHECKS:
   lower quality: A configuration's mIoU is clearly worse than a rival's, so it wins nothing.
   too few seeds: With fewer than three seeds, luck is hard to tell from a difference.
   restarted: A record adds up the warm-ups of its restarts.
+  measured differently: An earlier release measured a figure in another way than its rivals, so no verdict uses it.
   unlearned classes: A class in the test split is never found (a note only).
 
 # The switches of a recipe.

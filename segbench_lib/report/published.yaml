@@ -80,7 +80,8 @@ platforms:
 # The other columns that the checks read, for any file in the study's format.
 defaults:
   {experiment: published, is_known: false, width: 64, cards: 1, accumulate: 1, seed: 0, precision: bf16,
-   precision_used: fp32, peak_is_sampled: false, watched_load: false, parity_failed: false, is_cpu: false,
+   precision_used: fp32, peak_is_sampled: false, is_first_format: false, workload: 0, training_watched: false, step_watched: false,
+   inference_watched: false, parity_failed: false, is_cpu: false,
    counts_files: false, training_signs: [], step_signs: [], inference_signs: []}
 
 # What the study did not measure, so that the rules which read it are not checked.

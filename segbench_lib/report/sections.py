@@ -5,7 +5,7 @@ part stands in its place, and any other follows the section.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,9 @@ from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.pooling import summarise, summarise_cameras
 from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.verdicts import is_small
+from segbench_lib.errors import some
 from segbench_lib.records.schema import Failure, Measured, fastest_stock
-from segbench_lib.records.share import pack_bundle, shared_settings
+from segbench_lib.records.share import bundle_of, pack_bundle, shared_settings
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 from segbench_lib.report import plots
@@ -26,6 +27,7 @@ from segbench_lib.report.layout import render
 from segbench_lib.report.live import prediction_figure
 from segbench_lib.report.markup import PHRASES, Html, words
 from segbench_lib.report.tables import columns_of
+from segbench_lib.units import plural
 
 VERDICTS_FORMAT = 1
 MOST_DRAWN = 3  # experiments that get a verdict box and figures; the rest appear in the tables
@@ -52,6 +54,8 @@ def summary(evidence: Evidence, *own: Html) -> Html:
             "setting_columns": [(name, name, "") for name in differing],
         }
     page = _section("summary", evidence, own, failures=contents.of(Failure), **values)
+
+    page.terminal.extend(("report", line) for line in _for_the_reader_alone(evidence))
 
     verdicts: Row = {"format": VERDICTS_FORMAT}
     for name in ("verdicts", "choices", "history"):
@@ -104,7 +108,9 @@ def checks(evidence: Evidence, *own: Html) -> Html:
     outcomes = by_run.groupby("check").agg(checked="size", flagged="sum").reindex(PHRASES["CHECKS"], fill_value=0)
     notes = evidence.results[["entrant", "notes"]].explode("notes").dropna().groupby("notes", sort=False)
     found = tripped(evidence.findings, evidence.results, ["rule"])
-    return _section("checks", evidence, own, outcomes=outcomes, found=found, notes=notes)
+    # These apply to every record, so one that lacks them went unchecked.
+    partly = [name for name in ("disturbed", "parity") if 0 < outcomes.checked[name] < len(evidence.runs)]
+    return _section("checks", evidence, own, outcomes=outcomes, partly=partly, found=found, notes=notes)
 
 
 def quality(evidence: Evidence, *own: Html) -> Html:
@@ -155,7 +161,8 @@ def inference_speed(evidence: Evidence, *own: Html) -> Html:
         return Html()
     by = ["entrant", "batch_size", "with_transfer"]
     percentiles = ["p50_ms", "p90_ms", "p99_ms"]
-    probes = evidence.latencies.copy()
+    outdated = evidence.results.record[evidence.results.meets_later_format]  # their transfers are not like the others'
+    probes = evidence.latencies[~(evidence.latencies.record.isin(outdated) & evidence.latencies.with_transfer)].copy()
     # The slower runs are the ones with too few queries, so a percentile of the others alone would flatter.
     some_run_lacks = probes[percentiles].isna().groupby([probes[key] for key in by]).transform("any")
     probes[percentiles] = probes[percentiles].mask(some_run_lacks)
@@ -180,7 +187,7 @@ def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
         return Html()
     priced = pooled(evidence, "cost", common=["price_basis", "price_source"], added=["source"])
     priced["source"] = [
-        "; ".join(filter(None, [source, "list price" if basis == "list" else basis]))
+        "; ".join(filter(None, [source, "the card's price" if basis == "list" else basis]))
         for source, basis in zip(priced.price_source, priced.price_basis, strict=True)
     ]
     break_even = costs.break_even(evidence)
@@ -199,11 +206,12 @@ def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
 
 def appendix(evidence: Evidence, *own: Html) -> Html:
     """Every run's figures, its parity and where it was made; and the records and settings behind the report."""
-    if not evidence.contents.records:
+    if not evidence.contents.entries:
         return Html()
     results = evidence.results
-    settings = shared_settings(evidence.folder, evidence.contents, evidence.rules)
-    bundle = pack_bundle(evidence.contents, settings, evidence.hardware, results.get("machine_name", ()))
+    contents = evidence.contents
+    settings = shared_settings(evidence.folder, contents.entries, evidence.rules)
+    bundle = pack_bundle(bundle_of(contents.entries, contents.redone), settings, evidence.hardware)
     values = {}
     if evidence.runs:
         keys = [one.key for one in columns_of("runs")]
@@ -248,6 +256,16 @@ def _section(name: str, evidence: Evidence, own: Sequence[Html], **values: Any) 
         pooled=partial(pooled, evidence),
         **values,
     )
+
+
+def _for_the_reader_alone(evidence: Evidence) -> Iterator[str]:
+    """Yield the terminal's lines that are no part of the report. Other quotes are nobody else's business."""
+    if evidence.prices.unused:
+        machines = some(evidence.results.machine.unique()) or "none"
+        yield f"No machine here takes your price for {some(evidence.prices.unused)}. The machines are: {machines}."
+    if evidence.contents.replaced_imports:
+        records = plural(evidence.contents.replaced_imports, "imported record")
+        yield f"Not counted: {records}, of work that the same machine has since done again."
 
 
 def _verdict_row(verdict: Any, names_experiment: bool) -> Row:

@@ -50,10 +50,10 @@ def audit(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
     for printed in map(PublishedRun.model_validate, STUDY["runs"]):
         run = next((run for run in imported if _rounds_to(run, printed)), printed)
         imported = [other for other in imported if other is not run]
-        rows.append(_row(run, STUDY["platforms"][run.device], evidence.hardware))
+        rows.append(_row(run, STUDY["platforms"][run.device], evidence.own_hardware))
     for number, run in enumerate(imported, 1):
         platform = {"entrant": f"{run.device}, other file {number}", "hardware": run.device}
-        rows.append(_row(run, platform, evidence.hardware))
+        rows.append(_row(run, platform, evidence.own_hardware))
 
     runs, findings = check_runs(frame(rows, *STUDY["unknown"]).reset_index(names="record"))
     flags = RunFlags(findings)

@@ -87,7 +87,7 @@ def _bill(study: TuningRecord, hardware: HardwareTable | None) -> Row:
     price = Price()
     if hardware and len(machines) == 1 and all(trial.environment for trial in study.trials):
         [(machine, card, kind)] = machines
-        price = hardware.price(machine, card, 1, 0.0 if kind == "cpu" else None)
+        price = hardware.price(machine, card, None if kind == "cpu" else 1, None)
     hours = sum(trial.device_s for trial in study.trials) / 3600
     return {
         "machines": sorted(f"{machine} ({card})" if machine else card for machine, card, _ in machines),

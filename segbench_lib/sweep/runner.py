@@ -1,6 +1,7 @@
 """Going through the points of a sweep in turn, with a draft on disk from which a stopped one resumes."""
 
 import itertools
+from pathlib import Path
 from typing import get_args
 
 import torch
@@ -11,18 +12,18 @@ from segbench_lib.files import digest, write_json
 from segbench_lib.interrupts import explain_interrupt, uninterrupted
 from segbench_lib.models.user_code import refresh_code
 from segbench_lib.params import Params
-from segbench_lib.records.cache import code_digest, sweep_key
+from segbench_lib.records.inputs import changed_facts, facts_of
 from segbench_lib.records.method import STUDY_CLASSES
-from segbench_lib.records.notebooks import SWEEP
-from segbench_lib.records.store import device_slug, read_record, utc_now
-from segbench_lib.records.sweep import Part, Point, SweepRecord
+from segbench_lib.records.schema import Environment
+from segbench_lib.records.stamp import Stamp
+from segbench_lib.records.store import device_slug, read_if_sound, utc_now
+from segbench_lib.records.sweep import SWEEP_FORMAT, Part, Point, SweepRecord
 from segbench_lib.sweep.points import plan
 from segbench_lib.sweep.timer import PointTimer
 from segbench_lib.training.console import progress_bar
 from segbench_lib.training.failures import MOST_DEATHS
 from segbench_lib.training.losses import check_loss
 from segbench_lib.training.provenance import environment, model_libraries
-from segbench_lib.training.saving import save_record
 
 
 class Sweep:
@@ -33,11 +34,8 @@ class Sweep:
         self._params = params
         self._timer = PointTimer(device, params)
         self._is_device_lost = False
-        name = f"sweep_{device_slug(device.name)}"
-        key = sweep_key(params)
-        setup_id = digest(key, device.hardware, str(torch.__version__))
-        self._path = params.results_folder / f"{name}.json"
-        self._draft = params.results_folder / "checkpoints" / f"{name}-{setup_id}.json"
+        self._name = f"sweep_{device_slug(device.name)}"
+        self._stamp = Stamp(params, "sweep", device.name)
 
         refresh_code(params.model, params.loss, *params.sweep.models)
         check_loss(params, STUDY_CLASSES)
@@ -45,16 +43,22 @@ class Sweep:
         if "models" in params.sweep.parts:
             for model in params.sweep.models:
                 self._timer.network(model)  # one of the wrong shape is refused before any timing
-        if self._draft.exists():
-            self._record = read_record(self._draft, SweepRecord)
-            self._record.environment.machine = params.machine
+        made_on = environment(device, self._stamp.code, {}, params.machine, libraries)
+        self._draft = self._draft_path(made_on)
+        draft = read_if_sound(self._draft, SweepRecord)
+        if draft:
+            changes = {
+                "format": SWEEP_FORMAT,
+                "environment": made_on,
+                "latency_limit_ms": params.sweep.latency_limit_ms,
+            }
+            self._record = draft.model_copy(update=changes)
             print(f"Resuming the sweep of {device.name}.", flush=True)
             return
-        code = code_digest(params.model, SWEEP, params=params)
         self._record = SweepRecord(
             device=device.name,
-            key=key,
-            environment=environment(device, code, {}, params.machine, libraries),
+            key=self._stamp.key,
+            environment=made_on,
             memory_kind=device.memory_kind,
             classes=STUDY_CLASSES,
             latency_limit_ms=params.sweep.latency_limit_ms,
@@ -83,14 +87,23 @@ class Sweep:
         return record
 
     def save(self) -> None:
-        """Write the record. One that stood under its name is set aside."""
+        """Write the record, in the place of any earlier sweep of this device."""
         for point in self._record.points:
             if _needs_visit(point, self._params.sweep.repeats):
                 raise InputError(f'The {point.part} part was stopped. Run sweep.measure("{point.part}") again first.')
         with uninterrupted():
             self._record.finished_at = utc_now()
-            save_record(self._path, self._record, self._say)
+            self._stamp.save(self._name, self._record.model_copy(), self._name, self._say)
             self._draft.unlink(missing_ok=True)
+
+    def _draft_path(self, made_on: Environment) -> Path:
+        """Return where the unfinished sweep lies. One that an earlier release began on this machine goes on."""
+        folder = self._params.results_folder / "checkpoints"
+        earlier = folder / f"{self._name}-{digest(self._stamp.key, made_on.hardware, str(torch.__version__))}.json"
+        draft = None if self._stamp.attempt(self._name) else read_if_sound(earlier, SweepRecord)
+        if draft and not changed_facts(facts_of(draft.environment), facts_of(made_on)):
+            return earlier
+        return folder / f"{self._name}-{self._stamp.unfinished_id(self._name, made_on)}.json"
 
     def _visit(self, index: int) -> None:
         """Time a copy of a point once more, and put that in its place."""

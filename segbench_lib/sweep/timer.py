@@ -23,7 +23,7 @@ from segbench_lib.training.engine import Engine
 from segbench_lib.training.failures import compiler_fault, is_device_lost
 from segbench_lib.training.loaders import Batch, Loader, WorkerLoader, generated_frames, open_loader, random_batch
 from segbench_lib.training.monitor import Monitor
-from segbench_lib.training.parity import parity_of
+from segbench_lib.training.parity import DeviceParity
 from segbench_lib.training.timing import NO_WARM_UP, Repeats, Work, measure
 
 _WARM_UP = Repeats(2)
@@ -75,7 +75,7 @@ class PointTimer:
 
     def _time_training(self, point: Point) -> None:
         if point.part == "steps" and not point.visits:
-            point.parity = self._measure_parity(point.recipe)
+            point.parity = self._parity.measure(point.recipe)
         if point.part == "models" and not point.visits:
             info = describe(point.model, self.network(point.model), STUDY_CLASSES, point.height, point.crop_width)
             point.parameters = info.parameters
@@ -136,6 +136,7 @@ class PointTimer:
         """Measure one work, and add any interference to the point."""
         samples = measure([work], budget, self._monitor, warm_up)
         point.signs = sorted({*point.signs, *samples.load.signs})
+        point.is_unwatched |= samples.disturbed is None
         return [1e3 * seconds for seconds in samples.times_s[0]]
 
     def _budget(self, share: float) -> Repeats:
@@ -155,8 +156,8 @@ class PointTimer:
         return network
 
     @cached_property
-    def _measure_parity(self) -> Callable:
-        return parity_of(self._device, self.network(self._params.model), STUDY_CLASSES, self._params)
+    def _parity(self) -> DeviceParity:
+        return DeviceParity(self._device, self.network(self._params.model), STUDY_CLASSES, self._params)
 
     @cached_property
     def _dataset(self) -> Dataset:

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,15 +16,18 @@ from segbench_lib.devices.base import Device
 from segbench_lib.errors import DeviceLost, OutOfMemory, RunError, SegbenchError
 from segbench_lib.files import digest, locked, read_json, write_json
 from segbench_lib.params.schema import Params, TrainingSettings
-from segbench_lib.records.cache import PACE_FREE_SETTINGS, code_digest
+from segbench_lib.params.types import read_by
+from segbench_lib.records import legacy
 from segbench_lib.records.method import STOCK
-from segbench_lib.records.schema import Candidate, Parity, Recipe, fastest_stock
+from segbench_lib.records.schema import Candidate, Recipe, fastest_stock, interference
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.records.store import candidates_file
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.failures import MOST_DEATHS, compiler_fault, is_device_lost
 from segbench_lib.training.loop import epoch_in_steps
 from segbench_lib.training.monitor import Monitor
+from segbench_lib.training.parity import DeviceParity
 from segbench_lib.training.provenance import environment, model_libraries
 from segbench_lib.training.recipes import distinct_candidates
 from segbench_lib.training.timing import Repeats, Samples, Work, measure
@@ -39,10 +42,13 @@ _SECONDS_EACH = 0.5
 _MOST_TRIES = 3  # the choice is kept, so a passing disturbance is waited out
 _LOCK_WAIT_S = 3000  # within the hour that the other ranks wait
 _OUT_OF_MEMORY = "out of memory"
+_NOT_CHECKED = "parity not checked"
 
 
 def fastest(timed: list[Candidate]) -> Recipe:
     """Choose by the geometric mean of a training step and an inference batch. Neither may be slower than stock's."""
+    if all(one.problem == _NOT_CHECKED for one in timed):  # none is known to be sound, so the vendor's guide holds
+        return next(one.recipe for one in timed if one.recipe.is_stock)
     working = [one for one in timed if one.step_ms and one.inference_ms]
     if not working:
         problems = "; ".join(f"{one.recipe.label}: {one.problem}" for one in timed)
@@ -85,18 +91,24 @@ class Autotuner:
     network: nn.Module
     dataset: Dataset
     params: Params
-    measure_parity: Callable[[Recipe], Parity | None]
+    parity: DeviceParity
 
-    def run(self, setup_id: str, may_compile: bool = True) -> list[Candidate]:
+    def run(self, stamp: Stamp, may_compile: bool = True) -> list[Candidate]:
         """Return the timed candidates. With `may_compile`, a CPU also tries compiling where that would repay."""
+        self._stamp = stamp
+        self._attempt_number = stamp.attempt(f"autotuning {self.device.name}")
         self._monitor = Monitor(self.device, self.group.pids_on_this_host())
-        return self.group.from_rank_zero(self._search(setup_id, may_compile) if self.group.is_rank_zero else [])
+        return self.group.from_rank_zero(self._search(may_compile) if self.group.is_rank_zero else [])
 
-    def _search(self, setup_id: str, may_compile: bool) -> list[Candidate]:
+    def _search(self, may_compile: bool) -> list[Candidate]:
         # Format 1 stored the timings under this name. Its unfinished runs must end with the recipe that they began.
-        if self._path(setup_id).exists():
+        setup_id = legacy.unfinished_id(self._stamp.key, self.group.size, self.device.hardware, str(torch.__version__))
+        if self._path(setup_id).exists() and not self._attempt_number:
             return _read_candidates(self._path(setup_id))
-        timed = self._load_or_time(self._recipes(self.params.compile), earlier=[])
+        recipes = self._recipes(self.params.compile)
+        if self.parity.obstacle:
+            return [Candidate(recipe=recipe, problem=_NOT_CHECKED) for recipe in recipes]
+        timed = self._load_or_time(recipes, earlier=[])
         leaves_it_to_us = self.device.kind == "cpu" and self.params.compile == "auto"
         if may_compile and leaves_it_to_us and self._training_s(timed) > REPAYING_S:
             wanted = (STOCK, challenger(timed).label)
@@ -166,7 +178,7 @@ class Autotuner:
             return Candidate(recipe=recipe, problem="did not compile")
 
     def _measure(self, recipe: Recipe) -> Candidate:
-        parity = self.measure_parity(recipe)
+        parity = self.parity.measure(recipe)
         if parity and not parity.passed:
             return Candidate(recipe=recipe, problem="failed parity")
         # On a CPU this only shows that it runs. Its figures come from `_side_by_side`.
@@ -205,7 +217,7 @@ class Autotuner:
         for engine in engines:
             engine.start_evaluating()
         inferences = in_turns([partial(engine.predict, queries) for engine in engines])
-        signs = sorted({*steps.load.signs, *inferences.load.signs})
+        signs = interference([steps.load, inferences.load])
         return [
             Candidate(recipe=recipe, step_ms=step_ms, inference_ms=inference_ms, signs=signs)
             for recipe, step_ms, inference_ms in zip(recipes, steps.typical_ms(), inferences.typical_ms(), strict=True)
@@ -215,14 +227,19 @@ class Autotuner:
         """Return a digest of all that these recipes' speed depends on."""
         params = self.params
         data = self.dataset.info
-        code = code_digest(params.model, params=params)
+        stamp = self._stamp
+        # Work that an earlier release began goes on with the choice that it made.
+        code = stamp.adopted.code if stamp.adopted else stamp.code
+        surroundings = [] if stamp.adopted else [stamp.inputs.variables, stamp.inputs.network]
         machine = environment(self.device, code, {}, libraries=model_libraries(params, self.network))
         machine.versions.pop("segbench")
+        paces = set(read_by(Params, "screen"))
         return digest(
             machine.model_dump(mode="json", exclude={"commit"}),
-            {name: value for name, value in params.pick(TrainingSettings).items() if name not in PACE_FREE_SETTINGS},
+            {name: value for name, value in params.pick(TrainingSettings).items() if name in paces},
             [self._batch_size, self.group.size, len(data.classes), data.crop_height, data.crop_width],
             [recipe.model_dump(mode="json", exclude_defaults=True) for recipe in recipes],
+            *filter(None, [*surroundings, self._attempt_number]),
         )
 
     def _path(self, key: str) -> Path:

@@ -18,9 +18,10 @@ _REDRAW_S = 2.0  # drawing takes longer than a small run's epoch
 class Console:
     """Prints a run's lines, and keeps them in its log. Of several ranks, only one `speaks`."""
 
-    def __init__(self, name: str, folder: Path, speaks: bool = True):
+    def __init__(self, name: str, folder: Path, scrubber: Scrubber, speaks: bool = True):
         self._name = name
         self._log = folder / f"{name}.log"
+        self._scrubber = scrubber
         self._speaks = speaks
 
     def say(self, text: str) -> None:
@@ -28,7 +29,7 @@ class Console:
             print(f"{self._name} {text}", flush=True)
             self._log.parent.mkdir(parents=True, exist_ok=True)
             with self._log.open("a") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {Scrubber().text(text)}\n")
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {self._scrubber.text(text)}\n")
 
     def bar(self, title: str, steps: int) -> tqdm:
         return progress_bar(f"{self._name} {title}", steps, "step", self._speaks)

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -83,18 +83,6 @@ class ParityCheck:
         self._images = torch.from_numpy(np.stack([image for image, _ in scenes]))
         self._labels = torch.from_numpy(np.stack([labels % classes for _, labels in scenes]))
         self._mode, self._answers = self._repeatable_answers()
-
-    @classmethod
-    def if_possible(
-        cls, network: nn.Module, classes: int, settings: TrainingSettings | None = None
-    ) -> "ParityCheck | None":
-        """Return a check, or None for a network that fixes its input's size or type, or that stays random."""
-        try:
-            return cls(network, classes, settings)
-        except InputError:
-            raise
-        except Exception:  # the user's own code, which may refuse this size or type in any way
-            return None
 
     def measure(self, device: Device, recipe: Recipe) -> Parity:
         """Run the batch on the device with this recipe, and return its errors."""
@@ -205,17 +193,31 @@ class ParityCheck:
         return _Answers(heads[0].detach(), gradient, inferred, exact.float().network.state_dict()), is_deterministic
 
 
-def parity_of(
-    device: Device, network: nn.Module, classes: int, settings: TrainingSettings | None = None
-) -> Callable[[Recipe], Parity | None]:
-    """Return a function that measures any recipe of `network`. The float64 answers are worked out once."""
-    cached_check = cache(lambda: ParityCheck.if_possible(network, classes, settings))
+class DeviceParity:
+    """Checks any recipe of one network on one device. The float64 answers are worked out once, when first needed."""
 
-    def measure(recipe: Recipe) -> Parity | None:
-        check = cached_check()
-        return check.measure(device, recipe) if check else None
+    def __init__(self, device: Device, network: nn.Module, classes: int, settings: TrainingSettings | None = None):
+        self._device = device
+        self._make_check = partial(ParityCheck, network, classes, settings)
 
-    return measure
+    def measure(self, recipe: Recipe) -> Parity | None:
+        """Return a recipe's errors, or None if there are no answers to hold it against."""
+        return None if isinstance(self._check, str) else self._check.measure(self._device, recipe)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why parity cannot be checked, if it cannot."""
+        return self._check if isinstance(self._check, str) else None
+
+    @cached_property
+    def _check(self) -> ParityCheck | str:
+        try:
+            return self._make_check()
+        except InputError:
+            raise
+        except Exception as error:  # a network may refuse this size or type in any way, or stay random
+            first_line = str(error).strip().partition("\n")[0][:200]
+            return f"in float64 on {SIDE}x{SIDE} crops, the network raised {type(error).__name__}: {first_line}"
 
 
 @torch.no_grad()

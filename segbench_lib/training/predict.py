@@ -1,5 +1,6 @@
 """A finished run's best weights, for segmenting one's own pictures."""
 
+import glob
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,13 +19,16 @@ from segbench_lib.data.pictures import BadFile, read_header
 from segbench_lib.data.read import read_image
 from segbench_lib.data.spec import Window
 from segbench_lib.errors import InputError
-from segbench_lib.files import project_folder
+from segbench_lib.files import digest, project_folder
 from segbench_lib.models import build_model
 from segbench_lib.models.segmenter import Segmenter
 from segbench_lib.models.user_code import refresh_code, source_digest
 from segbench_lib.params.schema import TrainingSettings
+from segbench_lib.records import legacy
+from segbench_lib.records.model_code import Watched
+from segbench_lib.records.plan import read_plan
 from segbench_lib.records.schema import ClassInfo, Result
-from segbench_lib.records.store import checkpoints_id_of, read_result
+from segbench_lib.records.store import read_result, run_name
 from segbench_lib.training.checkpoint import read_checkpoint
 from segbench_lib.training.gallery import png_base64
 
@@ -109,14 +113,7 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
     """
     path = project_folder() / Path(record).expanduser()
     result = read_result(path)
-    # A record that was set aside lies deeper than its checkpoints.
-    folder = next((folder for folder in path.parents[:3] if (folder / _weights_of(result)).is_file()), None)
-    if folder is None:
-        raise InputError(
-            f"The weights of {path.name} are not at {path.parent / _weights_of(result)}. Copy that file from where "
-            "the run was made, or train it again."
-        )
-    state = read_checkpoint(folder / _weights_of(result))
+    folder, state = _find_weights(path, result)
     if state.get("test_loss", result.test.loss) != result.test.loss:
         warnings.warn(
             f"A repeat has replaced the weights of {path.name}, so these are not those it tested.", stacklevel=2
@@ -131,7 +128,7 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
         raise InputError(
             f"model={result.model.name} has changed since {path.name} was trained, so its weights no longer fit."
         ) from None
-    if state.get("model_source") not in (None, source_digest(result.model.name)):
+    if _has_other_code(state, result.model.name):
         warnings.warn(
             f"The code of model={result.model.name} has changed since {path.name} was trained. Its weights still fit, "
             "but it may segment otherwise than it was tested.",
@@ -139,14 +136,40 @@ def load_trained(record: str | Path, model_args: Mapping[str, Any] | None = None
         )
     rows = state.get("frame_height") or _height_in_prepared_data(folder.parent.parent / "data", result)
     normalise = TrainingSettings.model_validate({"normalise": result.params.get("normalise")}).normalise
+    plan = read_plan(folder)
+    for info, name in zip(
+        result.data.classes, plan.classes.get(result.data.fingerprint, ()) if plan else (), strict=False
+    ):
+        info.name = name  # it may have been corrected since
     return Trained(
         network.eval(), result.data.classes, rows, normalise, state.get("image_bands"), state.get("image_range")
     )
 
 
-def _weights_of(result: Result) -> str:
-    """Return the path of the best checkpoint. Records of format 1 do not give it, but it follows from them."""
-    return result.weights or f"checkpoints/{result.run.name}-{checkpoints_id_of(result)}/best.pt"
+def _find_weights(path: Path, result: Result) -> tuple[Path, dict[str, Any]]:
+    """Return the results folder of a record, and its best checkpoint. Formats 1 and 2 moved some a few folders down."""
+    weights = legacy.weights_of(result)
+    ending = weights.rpartition("-")[2]
+    plain_name = run_name(result.run.device, result.run.recipe, result.run.seed, result.run.cards)
+    for folder in path.parents[:3]:
+        files = [folder / weights] if (folder / weights).is_file() else []
+        for place in ("", "baseline/*/", "superseded/*/"):
+            files += sorted(folder.glob(f"{place}checkpoints/*{glob.escape(f'{plain_name}-{ending}')}"))
+        states = [read_checkpoint(file) for file in dict.fromkeys(files)]
+        if states:
+            return folder, max(states, key=lambda state: state.get("test_loss") == result.test.loss)
+    raise InputError(
+        f"The weights of {path.name} are not at {path.parent / weights}. Copy that file from where the run was made, "
+        "or train it again."
+    )
+
+
+def _has_other_code(state: dict[str, Any], model: str) -> bool:
+    """Say whether a model's source differs from what a checkpoint was trained with."""
+    if "model_source" in state:  # format 2
+        files = legacy.used_files(model, Watched())
+        return state["model_source"] != digest(sorted(files[path] for path in files if path.suffix == ".py"))
+    return state.get("model_code") not in (None, source_digest(model))
 
 
 def _height_in_prepared_data(data_folder: Path, result: Result) -> int:

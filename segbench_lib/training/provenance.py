@@ -17,8 +17,8 @@ from segbench_lib.files import PACKAGE
 from segbench_lib.host import core_count
 from segbench_lib.models.pretrained import weights_file
 from segbench_lib.params import Params
-from segbench_lib.records.cache import scalar_settings
-from segbench_lib.records.model_code import imported_packages
+from segbench_lib.records.inputs import scalar_settings
+from segbench_lib.records.model_code import Sources, Watched
 from segbench_lib.records.schema import Environment
 
 _PACKAGES = ("numpy", "pillow", "triton", "habana-torch-plugin")
@@ -61,7 +61,7 @@ def recorded_settings(params: Params) -> dict[str, Any]:
 
 def model_libraries(params: Params, network: nn.Module) -> dict[str, str]:
     """Return the versions of what a user's model and loss import, and of whatever defines the network's layers."""
-    packages = imported_packages(params.model) | imported_packages(params.loss)
+    packages = Sources(params.model, Watched()).packages | Sources(params.loss, Watched()).packages
     if not packages:
         return {}
     for layer in network.modules():

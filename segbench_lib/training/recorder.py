@@ -1,7 +1,8 @@
 """What a run is called, what its steps have found, and the record that is made of both."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
 from segbench_lib.params import Params
 from segbench_lib.records import schema
-from segbench_lib.records.cache import code_digest, run_key, same_method
+from segbench_lib.records.legacy import same_method
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.records.store import next_launch, read_result, run_name, utc_now
 from segbench_lib.training.checkpoint import Progress
 from segbench_lib.training.config import Budget, RunConfig
@@ -27,23 +29,28 @@ class RunLabel:
     """Which run this is, and where it writes."""
 
     name: str
-    key: str  # equal keys mean an equal experiment
+    lasting_name: str  # with its model, whether or not the profile compares several
+    stamp: Stamp
     log_folder: Path
-    launch_path: Path = Path()  # of a short run's record
+    launch_name: str = ""  # of a short run's record
     recipe: schema.Recipe | None = None  # where it is fixed, and not for the run to choose
+    saved_run: schema.Result | None = None  # that it times again
 
 
 def label_of_new_run(device: Device, data: schema.DataInfo, params: Params, recipe: str, seed: int) -> RunLabel:
     """Name a run that trains every epoch."""
-    name = run_name(device.name, recipe, seed, world_size(), params.model if params.compare_models else None)
-    return RunLabel(name, run_key(params, data.fingerprint), params.results_folder)
+    named = partial(run_name, device.name, recipe, seed, world_size())
+    stamp = Stamp(params, "train", device.name, data.fingerprint)
+    return RunLabel(
+        named(params.model if params.compare_models else None), named(params.model), stamp, params.results_folder
+    )
 
 
 def label_of_saved_run(device: Device, data: schema.DataInfo, params: Params, recipe: str, seed: int) -> RunLabel:
-    """Take the name, key and recipe of a saved run, to time it again. Refuse if anything else would be timed."""
+    """Take the name and recipe of a saved run, to time it again. Refuse if anything else would be timed."""
     folder = params.results_folder
-    name = label_of_new_run(device, data, params, recipe, seed).name
-    path = folder / f"results_{name}.json"
+    label = label_of_new_run(device, data, params, recipe, seed)
+    path = folder / f"results_{label.name}.json"
     if not path.exists():
         raise InputError(f"There is no {path} to time again. Train it first, with no budget of seconds.")
     saved = read_result(path)
@@ -52,12 +59,12 @@ def label_of_saved_run(device: Device, data: schema.DataInfo, params: Params, re
         differing.append("the data")
     if saved.environment.hardware != device.hardware:
         differing.append("the hardware")
-    if same_method(saved.environment.code) != code_digest(params.model, params=params):
+    if saved.run.key != label.stamp.key and same_method(saved.environment.code) != label.stamp.code:
         differing.append("the code of its model or steps")
     if differing:
         raise InputError(f"{path} differs in {', '.join(differing)}, so this would not time the same run.")
-    number = next_launch(folder, f"retimed_{name}")
-    return RunLabel(name, saved.run.key, folder, folder / f"retimed_{name}_{number}.json", saved.recipe)
+    number = next_launch(folder, f"retimed_{label.name}")
+    return replace(label, launch_name=f"retimed_{label.name}_{number}", recipe=saved.recipe, saved_run=saved)
 
 
 class Recorder:
@@ -67,7 +74,6 @@ class Recorder:
         self.label = label
         self._recipe_name = recipe_name
         self._machine = params.machine
-        self._code = code_digest(params.model, params=params)
         self.parts_s: dict[str, dict[str, float]] = {}  # of each step that has ended
         self.warm_ups_s: list[dict[str, float]] = []  # the parts of each trainer's start
         self.notes: dict[str, str] = {}  # by topic
@@ -118,7 +124,9 @@ class Recorder:
         self, config: RunConfig, built: BuiltNetwork, monitor: Monitor, purpose: Literal["retiming", "screening"]
     ) -> schema.Launch:
         """Make the record of a short run: speed without quality."""
-        return schema.Launch(**self._fields(config, built, monitor, Progress(), self.short_epochs), purpose=purpose)
+        fields = self._fields(config, built, monitor, Progress(), self.short_epochs)
+        saved_run = self.label.saved_run
+        return schema.Launch(**fields, purpose=purpose, run_id=saved_run.measurement_id() if saved_run else None)
 
     def _fields(
         self,
@@ -142,11 +150,11 @@ class Recorder:
         switches = device.apply(config.recipe)
         return {
             "run": identity
-            | {"name": label.name, "key": label.key, "cards": config.group.size, "finished_at": utc_now()},
+            | {"name": label.name, "key": label.stamp.key, "cards": config.group.size, "finished_at": utc_now()},
             "params": built.settings | identity,
             "recipe": config.recipe,
             "candidates": self.candidates,
-            "environment": environment(device, self._code, switches, self._machine, built.libraries),
+            "environment": environment(device, label.stamp.code, switches, self._machine, built.libraries),
             "data": config.dataset.info,
             "model": built.info,
             "history": list(history),

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from segbench_lib.data import Dataset
 from segbench_lib.devices.base import Device
@@ -20,8 +19,9 @@ from segbench_lib.errors import InputError, SegbenchError
 from segbench_lib.files import from_project, locked
 from segbench_lib.interrupts import explain_interrupt, uninterrupted
 from segbench_lib.params import Params
+from segbench_lib.records.redact import Scrubber
 from segbench_lib.records.schema import Epoch, Latency, Launch, Parity, Result, Spread, TestScores, TimedEpoch
-from segbench_lib.records.store import checkpoints_id
+from segbench_lib.records.store import run_name
 from segbench_lib.training import probes
 from segbench_lib.training.autotune import Autotuner, fastest
 from segbench_lib.training.checkpoint import Checkpoints, Progress
@@ -35,10 +35,11 @@ from segbench_lib.training.loop import epoch_in_steps
 from segbench_lib.training.losses import class_weights
 from segbench_lib.training.monitor import Monitor, MonitorState
 from segbench_lib.training.network import build_network
-from segbench_lib.training.parity import parity_of
+from segbench_lib.training.parity import DeviceParity
+from segbench_lib.training.provenance import environment
 from segbench_lib.training.recipes import applicable, default_recipe
 from segbench_lib.training.recorder import Recorder, RunLabel, label_of_new_run, label_of_saved_run
-from segbench_lib.training.saving import name_beside_others, save_record
+from segbench_lib.training.saving import checkpoints_folder, name_beside_others
 from segbench_lib.training.timing import Clock, add_parts
 from segbench_lib.training.trainer import Trainer
 from segbench_lib.units import duration, plural
@@ -65,14 +66,14 @@ class Run:
         clock = Clock(device)
         self._params = params
         self._budget = budget
-        label = self._label(device, dataset, recipe, seed)
+        with explained(device, params.batch_size):
+            label = self._label(device, dataset, recipe, seed)
         self.name = label.name
-        self._console = Console(label.name, label.log_folder, group.is_rank_zero)
+        self._console = Console(label.name, label.log_folder, Scrubber(params), group.is_rank_zero)
         self._monitor = Monitor(device)
         self._recorder = Recorder(label, params, recipe)
         self._trainer: Trainer | None = None
         self._progress = Progress()
-        setup_id = checkpoints_id(label.key, group.size, device.hardware, str(torch.__version__))
 
         with explained(device, params.batch_size):
             with clock.part("setup"):
@@ -81,12 +82,12 @@ class Run:
             for topic, text in self._built.notes.items():
                 self._note(topic, text)
             network = self._built.network
-            self._measure_parity = parity_of(device, network, len(dataset.info.classes), params)
+            self._parity = DeviceParity(device, network, len(dataset.info.classes), params)
             chosen = label.recipe or default_recipe(device, recipe, params, params.compile)
             if recipe == "tuned" and params.autotune != "off" and not label.recipe:
                 with clock.part("autotune"):
-                    autotuner = Autotuner(device, group, network, dataset, params, self._measure_parity)
-                    self._recorder.candidates = autotuner.run(setup_id, may_compile=not budget.is_short)
+                    autotuner = Autotuner(device, group, network, dataset, params, self._parity)
+                    self._recorder.candidates = autotuner.run(label.stamp, may_compile=not budget.is_short)
                 chosen = fastest(self._recorder.candidates)
 
         self.model = self._built.info
@@ -97,7 +98,9 @@ class Run:
         if self._config.batch_size < params.batch_size:
             self._note("batch", f"The batch holds {self._config.batch_size} crops, since training has no more.")
         self._recorder.parts_s["setup"] = clock.spent()
-        folder = params.results_folder / "checkpoints" / f"{self.name}-{setup_id}"
+        made_on = environment(device, "", {}, libraries=self._built.libraries)
+        plain_name = run_name(device.name, recipe, seed, group.size)
+        folder = checkpoints_folder(params.results_folder, label, plain_name, group.size, made_on)
         self._checkpoints = Checkpoints(folder, in_background=device.kind != "cpu")
         if not budget.is_short:
             self._load_progress()
@@ -110,10 +113,12 @@ class Run:
     def check_parity(self) -> Parity | None:
         """Compare one fixed batch's outputs and gradients with float64 on the CPU."""
         with self._timed_step("check_parity", "probes"), self._monitor.excluded():
-            self._recorder.parity = self._measure_parity(self.recipe)
-        if not self._recorder.parity:
-            reason = "the network does not run in float64 on 64x64 crops, or not twice alike"
-            self._note("parity", f"Parity was not measured: {reason}.")
+            self._recorder.parity = self._parity.measure(self.recipe)
+        if self._parity.obstacle:
+            self._note(
+                "parity",
+                f"Parity was not checked: {Scrubber(self._params).message(self._parity.obstacle).rstrip('.')}.",
+            )
         return self._recorder.parity
 
     def warm_up(self) -> None:
@@ -199,7 +204,7 @@ class Run:
         return self._recorder.inference
 
     def save(self) -> Result | Launch:
-        """Write the record, last and atomically. One of other settings stays beside it; a repeat is set aside."""
+        """Write the record, last and atomically. One of other settings stays beside it, and a repeat is replaced."""
         self._recorder.require_steps(self._budget)
         with self._step():
             record = self._save_launch() if self._budget.is_short else self._save_result()
@@ -295,7 +300,7 @@ class Run:
             if self._config.group.is_rank_zero:
                 self._console.say(f"saved {from_project(self._save_best_weights(result))}")
                 result.run.name = name_beside_others(folder, result, self._console.say)
-                save_record(folder / f"results_{result.run.name}.json", result, self._console.say)
+                self._save_record(f"results_{result.run.name}", result)
                 self._checkpoints.drop_epochs()
         return result
 
@@ -303,7 +308,7 @@ class Run:
         """Save them with what `load_trained` needs. A builder wants paths, which a record does not hold."""
         state = self._progress.best | self._params.model_dump(include={"model_args", "image_bands", "image_range"})
         state["frame_height"] = self._config.dataset.frame_height
-        state["model_source"] = self._built.source_digest
+        state["model_code"] = self._built.source_digest
         state["test_loss"] = result.test.loss  # tells these weights from a repeat's, which would replace them
         state["params"] = result.params
         return self._checkpoints.save_best(state)
@@ -311,8 +316,13 @@ class Run:
     def _save_launch(self) -> Launch:
         launch = self._recorder.launch(self._config, self._built, self._monitor, "retiming")
         if self._config.group.is_rank_zero:
-            save_record(self._recorder.label.launch_path, launch, self._console.say)
+            self._save_record(self._recorder.label.launch_name, launch)
         return launch
+
+    def _save_record(self, stem: str, record: Result | Launch) -> None:
+        label = self._recorder.label
+        redone_as = "" if label.saved_run else label.lasting_name  # a retiming replaces no run
+        label.stamp.save(stem, record, redone_as, self._console.say)
 
     def _checkpoints_locked(self) -> AbstractContextManager[None]:
         """Lock the checkpoints. It is held only while they are in use, so that an idle notebook blocks nobody."""

@@ -1,23 +1,25 @@
-"""Putting a record in its folder: nothing is lost, saving twice changes nothing, and the user is told where it is."""
+"""Where a run's files go: its checkpoints, and its record beside those of other experiments."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from segbench_lib.files import digest, from_project
-from segbench_lib.records.schema import Result, Stored
-from segbench_lib.records.store import read_if_sound, write_record
+from segbench_lib.files import digest
+from segbench_lib.records import legacy
+from segbench_lib.records.schema import Environment, Result
+from segbench_lib.records.stamp import checkpoint_folders
+from segbench_lib.records.store import read_if_sound
+from segbench_lib.training.recorder import RunLabel
 
-_WHEN: dict[str, Any] = {"finished_at": True, "run": {"finished_at"}}
 
-
-def save_record(path: Path, record: Stored, say: Callable[[str], None]) -> None:
-    """Write a record unless the file holds it already. An earlier one is moved to superseded/."""
-    if not _holds(path, record):
-        if path.exists():
-            say(f"moves the earlier {path.name} to {from_project(path.parent / 'superseded')}")
-        write_record(path, record)
-    say(f"saved {from_project(path)}")
+def checkpoints_folder(folder: Path, label: RunLabel, plain_name: str, cards: int, made_on: Environment) -> Path:
+    """Return the folder in which a run was begun, or else a new one. `plain_name` is the run's without its model."""
+    ending = label.stamp.unfinished_id(label.lasting_name, made_on)
+    begun = checkpoint_folders(folder, plain_name, ending)
+    if not label.stamp.attempt(label.lasting_name):
+        earlier = legacy.unfinished_id(label.stamp.key, cards, made_on.hardware, made_on.versions["torch"])
+        begun += checkpoint_folders(folder, plain_name, earlier)
+    return begun[0] if begun else folder / "checkpoints" / f"{label.name}-{ending}"
 
 
 def name_beside_others(folder: Path, result: Result, say: Callable[[str], None]) -> str:
@@ -46,9 +48,3 @@ def _experiment(result: Result) -> dict[str, Any]:
         "torch": made_on.versions.get("torch"),
         "key": result.run.key,
     }
-
-
-def _holds(path: Path, record: Stored) -> bool:
-    """Say whether a file holds this record, whenever it was finished."""
-    stored = read_if_sound(path, type(record))
-    return stored is not None and stored.model_dump(exclude=_WHEN) == record.model_dump(exclude=_WHEN)

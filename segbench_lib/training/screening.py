@@ -12,12 +12,11 @@ import torch
 from segbench_lib.data import Dataset
 from segbench_lib.devices.base import Device
 from segbench_lib.errors import InputError
-from segbench_lib.files import from_project, write_json
 from segbench_lib.interrupts import uninterrupted
 from segbench_lib.params import Params
-from segbench_lib.records.cache import screen_key
 from segbench_lib.records.schema import CameraProbe, Launch, Planning
-from segbench_lib.records.store import next_launch, screen_name, set_aside
+from segbench_lib.records.stamp import Stamp
+from segbench_lib.records.store import next_launch, screen_name
 from segbench_lib.training.cameras import time_cameras
 from segbench_lib.training.config import Budget, check_seconds
 from segbench_lib.training.loaders import generated_frames
@@ -59,7 +58,6 @@ class Screening(Run):
         self._seconds = seconds
         self._fit_with = fit_with
         self._cameras: CameraProbe | None = None
-        self._is_saved = False
         self._series = screen_name(device.name, recipe, params.model if params.compare_models else None)
         number = number or next_launch(params.results_folder, self._series)
         params = params.changed(accumulate=fit_with or params.accumulate, cards=[1])
@@ -102,20 +100,15 @@ class Screening(Run):
         return found
 
     def save(self) -> Launch:
-        """Write the record. Saving again after a later step adds that step's figures to it."""
+        """Write the record. Saving again after a later step replaces it with one that has that step's figures too."""
         self._recorder.require_steps(self._budget)
         if "planning" not in self._recorder.parts_s:
             self._planning = self._probe("planning", self._time_for_planning)
-        path = self._recorder.label.launch_path
         with self._step(), uninterrupted():
             launch = self._recorder.launch(self._config, self._built, self._monitor, "screening")
             launch.cameras = self._cameras
             launch.planning = self._planning
-            if not self._is_saved:
-                set_aside(path)
-                self._console.say(f"saved {from_project(path)}")
-            write_json(path, launch.model_dump(mode="json"))
-            self._is_saved = True
+            self._save_record(self._recorder.label.launch_name, launch)
         return launch
 
     def _label(self, device: Device, dataset: Dataset, recipe: str, seed: int) -> RunLabel:
@@ -125,7 +118,8 @@ class Screening(Run):
         # On a card, each candidate of the search takes minutes to compile.
         skips_search = recipe == "tuned" and device.kind != "cpu" and params.autotune == "auto"
         fixed = default_recipe(device, recipe, params, params.compile) if skips_search else None
-        return RunLabel(name, screen_key(params), folder / "screening", folder / f"{name}.json", fixed)
+        lasting_name = screen_name(device.name, recipe, params.model)
+        return RunLabel(name, lasting_name, Stamp(params, "screen", device.name), folder / "screening", name, fixed)
 
     def _class_weights(self, dataset: Dataset) -> np.ndarray | None:
         """The user's weights are for other classes than the generated ones. Any weights take the same time."""

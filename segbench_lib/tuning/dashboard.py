@@ -20,6 +20,7 @@ from segbench_lib.tuning.journal import ChoiceFirstStorage, add_record, add_tria
 HOST = "127.0.0.1"
 PORTS_TRIED = 20
 BY_HAND = "explore"  # where the notebooks write
+_RECORDS = ("tuning.json", "imported/tuning*.json", "imported/[!.]*/records/tuning*.json")
 
 
 class _Server(socketserver.ThreadingMixIn, WSGIServer):
@@ -54,7 +55,7 @@ class Studies:
 
     def _add_records(self, folder: Path) -> None:
         """Add each finished search that is new, in place of what was shown of it before."""
-        for path in self._new([*folder.glob("tuning.json"), *folder.glob("imported/tuning*.json")]):
+        for path in self._new(path for pattern in _RECORDS for path in folder.glob(pattern)):
             label = folder.name if path.parent == folder else f"{folder.name}, {path.stem}"
             for name in optuna.get_all_study_names(self.storage):
                 if name.partition(" ")[2].startswith((f"({label})", f"({label}, under way")):
@@ -84,7 +85,7 @@ def _changed_at(path: Path) -> int:
 def dashboard(params: Params, port: int) -> int:
     """Serve the profile's study and the notebook's, until interrupted."""
     folders = [params.results_folder, params.results_folder.with_name(BY_HAND)]
-    patterns = ("tuning.json", "imported/tuning*.json", "tuning/*/study.json")
+    patterns = (*_RECORDS, "tuning/*/study.json")
 
     def has_study(folder: Path) -> bool:
         return any(any(folder.glob(pattern)) for pattern in patterns)
@@ -102,7 +103,7 @@ def dashboard(params: Params, port: int) -> int:
         server.timeout = 2
         while True:
             server.handle_request()
-            with contextlib.suppress(FileNotFoundError):  # a record was being set aside
+            with contextlib.suppress(FileNotFoundError):  # a record was being replaced
                 studies.refresh()
 
 

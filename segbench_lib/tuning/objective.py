@@ -9,8 +9,7 @@ from segbench_lib.data import Dataset
 from segbench_lib.devices.base import Device
 from segbench_lib.models.build import initial_network
 from segbench_lib.params import Params
-from segbench_lib.records.cache import code_digest
-from segbench_lib.records.notebooks import TUNE
+from segbench_lib.records.schema import interference
 from segbench_lib.records.tuning import Evaluation, Setting, TrialFailed
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.failures import explained
@@ -35,19 +34,18 @@ class Objective:
         self._monitor = Monitor(device)
         self.device = device.name
         self.data = dataset.info
-        self.signs: list[str] = []  # of interference, in the latest trial up to its latest evaluation
+        self.signs: list[str] | None = None  # of interference, in the latest trial up to its latest evaluation
         libraries = build_network(params, dataset.info, seed=0).libraries
         recipe = default_recipe(device, params.tune.recipe, params, params.compile)
         self._recipe = with_usable_loader(recipe, device, dataset, params.workers)
         self._loader = open_loader(dataset, device, self._recipe)
-        code = code_digest(params.model, TUNE, params=params)
-        self.environment = environment(device, code, {}, params.machine, libraries)
+        self.environment = environment(device, "", {}, params.machine, libraries)
 
     def __call__(self, settings: Mapping[str, Setting], seed: int) -> Iterator[Evaluation]:
         """Train one trial. It raises TrialFailed if it runs out of memory or diverges."""
         clock = Clock(self._device)
         params = self._params.changed(**settings, cards=[1])
-        self.signs = []
+        self.signs = None
         with explained(self._device, params.batch_size):
             try:
                 with self._device.memory_guard():
@@ -71,14 +69,15 @@ class Objective:
         steps = len(loop.epoch_batches(0))
         parts = params.tune.evaluations_per_epoch
         boundaries = sorted({math.ceil(steps * part / parts) for part in range(parts + 1)})
+        loads = {}
         for epoch in range(params.epochs):
             watch = self._monitor.start_watch()  # an epoch is judged whole, as in a run
-            earlier_signs = self.signs
             for start, end in itertools.pairwise(boundaries):
                 with clock.part("training"):
                     train_loss, _ = loop.train(epoch, range(start, end))
                     loss, confusion = loop.evaluate("val")
-                self.signs = sorted({*earlier_signs, *self._monitor.load(watch).signs})
+                loads[epoch] = self._monitor.load(watch)
+                self.signs = interference(loads.values())
                 if not math.isfinite(train_loss + loss):
                     raise TrialFailed("diverged", clock.total_s())
                 mean_iou = scores(loss, confusion).mean_iou

@@ -5,16 +5,15 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
-import yaml
-
 from segbench_lib.errors import InputError, RunError, suggest
 from segbench_lib.files import digest, locked, read_json, write_bytes, write_json
 from segbench_lib.params import Params
 from segbench_lib.params.derived import check_tuning, trial_epochs
-from segbench_lib.params.saved import withhold_environments
-from segbench_lib.records.cache import tuning_key
+from segbench_lib.params.saved import withdraw_tuned_profile, withhold_environments
+from segbench_lib.params.yaml_text import dump_yaml
 from segbench_lib.records.schema import DataInfo, Environment
-from segbench_lib.records.store import read_if_sound, set_aside, utc_now, validate_record, write_record
+from segbench_lib.records.stamp import Stamp
+from segbench_lib.records.store import read_if_sound, utc_now, validate_record
 from segbench_lib.records.trials import pick_winner
 from segbench_lib.records.tuning import (
     STRATEGIES,
@@ -58,7 +57,9 @@ class Search:
         check_tuning(params)
         self._params = params
         self._data = objective.data
-        self._key = tuning_key(params, objective.data.fingerprint)
+        self._stamp = Stamp(params, "tune", data=objective.data.fingerprint)
+        environment = getattr(objective, "environment", None)
+        self._key = self._study_key(environment)
         self._folder = params.results_folder / "tuning" / self._key
         self._record_path = params.results_folder / "tuning.json"
         self._space = initial_space(params.tune)
@@ -69,8 +70,8 @@ class Search:
         )
         head = StudyHead(objective=params.tune.objective, space=self._space, default=self._default)
         write_json(self._folder / "study.json", head.model_dump(mode="json"))
-        if environment := getattr(objective, "environment", None):
-            content = environment.model_dump(mode="json") | {"machine": params.machine}
+        if environment:
+            content = environment.model_dump(mode="json") | {"machine": params.machine, "code": self._stamp.code}
             self._runner.environment = digest(content)
             write_json(self._folder / "environments" / f"{self._runner.environment}.json", content)
 
@@ -115,6 +116,16 @@ class Search:
         if left_out := [name for name in wanted if name not in begun]:
             print(f"Not run, and so not in the record: {', '.join(left_out)}.")
         return self._write(record)
+
+    def _study_key(self, environment: Environment | None) -> str:
+        """Name the study. One that is redone starts afresh, and so does one by seconds on other hardware."""
+        attempt = self._stamp.attempt("tuning")
+        key = digest(self._stamp.key, attempt) if attempt else self._stamp.key
+        if environment and self._params.tune.objective == "seconds":
+            begun_on = self._params.results_folder.glob(f"tuning/{key}/environments/*.json")
+            if any(read_json(path)["hardware"] != environment.hardware for path in begun_on):
+                return digest(key, environment.hardware)
+        return key
 
     def _train_in_full(self, name: str, count: int, point: Callable[[int], Settings], budget_s: float) -> Strategy:
         """Run a strategy that tries each of its points without pruning, and chooses its best trial."""
@@ -198,15 +209,14 @@ class Search:
             if earlier and list(earlier.strategies) == list(record.strategies):
                 record = earlier
             else:
-                if self._record_path.exists() or profile_path.exists():
-                    set_aside(self._record_path, profile_path)
                 write_journal(self._folder.parent / "journal.log", record)
+                withdraw_tuned_profile(self._params.results_folder)
             if not profile_path.exists():
                 write_bytes(profile_path, (f"# {note}\n{profile}" if note else profile).encode())
                 if note:
                     print(f"In tuned.yaml: {note}")
             if record is not earlier:
-                write_record(self._record_path, record)
+                self._stamp.save("tuning", record, "tuning", say=lambda _: None)
         print(f"The study is in {self._record_path}, and the winning settings in {profile_path}.")
         return record
 
@@ -229,5 +239,4 @@ class Search:
             cards=cards,
         )
         tuned = withhold_environments(tuned, "profile")
-        text = yaml.safe_dump(tuned.model_dump(mode="json", exclude={"workdir"}), allow_unicode=True, sort_keys=False)
-        return text, note
+        return dump_yaml(tuned.model_dump(mode="json", exclude={"workdir"})), note

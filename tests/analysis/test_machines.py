@@ -1,21 +1,15 @@
-"""Entrants, prices, history and imports."""
+"""Configurations, experiments, prices and history."""
 
 import json
-import shutil
-import zipfile
 
 import made_up
 import pytest
-from helpers import FORMATS
 from made_up import Card, change, records
 from reading import PRICES, load, said, verdict
 
 from segbench_lib import InputError, analysis, params
 from segbench_lib.params.hardware import read_hardware
-from segbench_lib.params.saved import load_saved
 from segbench_lib.records.importing import import_files
-from segbench_lib.records.schema import Failure
-from segbench_lib.records.store import read_folder
 
 
 @pytest.mark.parametrize(
@@ -25,7 +19,6 @@ from segbench_lib.records.store import read_folder
         ({"environment.host_cpu": "Xeon"}, "Ash (host Xeon), tuned"),
         ({"environment.threads": 2}, "Ash (threads 2), tuned"),
         ({"environment.versions.triton": "3.1"}, "Ash (triton 3.1), tuned"),
-        ({"environment.code": "method 1, steps a1"}, "Ash (code method 1, steps a1), tuned"),
         ({"params.compile": "off"}, "Ash (compile off), tuned"),
         ({"recipe.compiler": "inductor"}, "Ash, tuned (compiler inductor)"),
         ({"environment.switches": {"tf32": True}}, "Ash, tuned (tf32 on)"),
@@ -41,6 +34,53 @@ def test_whatever_differs_makes_another_configuration(tmp_path, changes, entrant
 def test_a_release_that_measures_alike_is_the_same_configuration(tmp_path):
     changes = {"environment.versions.segbench": "9", "environment.commit": "f00", "recipe.label": "renamed"}
     assert load(tmp_path, records([Card("Ash", 100, changes=changes), Card("Ash", 100)])).results.entrant.nunique() == 1
+
+
+OWN = {"params.model": "net:build", "environment.code": "method 1, model aa", "model.layers": "x"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"environment.code": "method 1, model bb"}, "model code"),
+        ({"environment.code": "method 1, steps a1, model aa"}, "steps"),
+        ({"environment.code": "method 2, model aa"}, "method"),
+        ({"model.forward_flops": 75e9}, "forward flops"),  # as from an installed package with another stride
+        ({"model.layers": "y"}, "layers"),
+    ],
+)
+def test_other_work_under_the_same_name_is_not_ranked(tmp_path, changes, named):
+    evidence = load(tmp_path, records([Card("Ash", 800, changes=OWN | changes), Card("Elm", 400, changes=OWN)]))
+    assert evidence.verdicts.empty and evidence.choices.empty and f"differ in {named}." in said(evidence)
+
+
+def test_a_record_from_before_layers_were_noted_meets_its_like(tmp_path):
+    made = records([Card("Ash", 800, changes=OWN | {"model.layers": None}), Card("Elm", 400, changes=OWN)])
+    assert verdict(load(tmp_path, made), "training_speed").leaders == ["Ash, tuned"]
+
+
+@pytest.mark.parametrize("rivals_format", [1, 2])
+def test_figures_that_two_releases_measured_differently_are_not_compared(tmp_path, rivals_format):
+    cards = [Card("Ash", 400, changes={"format": 1}), Card("Elm", 800, changes={"format": rivals_format})]
+    evidence = load(tmp_path, records(cards))
+    blocked = {row.question for row in evidence.choices.itertuples() if row.blocked_by == "measured differently"}
+    assert blocked == ({"latency", "first_epoch"} if rivals_format == 2 else set())
+    assert verdict(evidence, "training_speed").leaders == verdict(evidence, "inference_speed").leaders == ["Elm, tuned"]
+
+
+@pytest.mark.parametrize("table", ["verdicts", "choices"])
+@pytest.mark.parametrize("setting", ["params.compile", "params.autotune"])
+def test_a_machine_that_was_allowed_less_tuning_loses_only_on_equal_terms(tmp_path, setting, table):
+    def ask(folder, *cards):
+        folder.mkdir()
+        return verdict(load(folder, records(cards)), "training_speed", table)
+
+    free, held_back = Card("Ash", 400), Card("Elm", 280, changes={setting: "off"})
+    found = ask(tmp_path / "a", free, held_back)
+    assert (found.outcome, found.blocked_by) == ("undecided", "less tuning") and "Elm" in found.next_step
+    assert ask(tmp_path / "b", Card("Ash", 200), held_back).leaders == ["Elm, tuned"]
+    equally_held_back = Card("Ash", 340, changes={setting: "off"})
+    assert ask(tmp_path / "c", free, equally_held_back, held_back).outcome == "winner"
 
 
 def test_other_hosts_and_precisions_get_a_caution(tmp_path):
@@ -87,6 +127,29 @@ def test_a_machines_price(tmp_path, price, cards, usd_per_hour, for_one_card):
     assert run.inference_usd_per_million == pytest.approx(for_one_card / (3600 * run.inference_samples_per_s) * 1e6)
 
 
+@pytest.mark.parametrize(
+    ("price", "usd_per_hour"), [("node_usd_per_hour: 24, cards: 8", 24), (OWNED + ", cards: 4", 2.02)]
+)
+def test_a_run_on_the_cpu_pays_for_the_whole_node(tmp_path, price, usd_per_hour):
+    made = records([Card("Xeon", 40, seeds=1, changes={"environment.machine": "lab", "environment.kind": "cpu"})])
+    run = load(tmp_path, made, f"machines: {{lab: {{{price}}}}}").results.iloc[0]
+    assert (run.usd_per_hour, run.card_usd_per_hour) == pytest.approx((usd_per_hour, usd_per_hour))
+
+
+def test_no_price_is_shipped_and_machines_without_one_get_a_break_even(tmp_path):
+    made_up.write(tmp_path, records([Card("NVIDIA H100 80GB HBM3", 800), Card("NVIDIA A100 80GB", 100)]))
+    evidence = analysis.load("quick", tmp_path)
+    assert evidence.results.usd_per_hour.isna().all() and verdict(evidence, "training_cost").blocked_by == "no price"
+    assert "is worth up to 8.0" in said(evidence) or "is worth up to 7.9" in said(evidence)
+
+
+def test_a_price_is_found_whatever_its_case_and_one_that_nobody_takes_is_named_in_the_terminal_alone(tmp_path):
+    made = records([Card("Ash", 400, seeds=1, changes={"environment.machine": "East"})])
+    evidence = load(tmp_path, made, "machines: {east: {usd_per_hour: 0.9}, wset: {usd_per_hour: 2}}")
+    assert evidence.results.usd_per_hour[0] == 0.9 and "takes your price for wset." in said(evidence)
+    assert "wset" not in analysis.summary(evidence, analysis.table([{"no": "chart"}], "decision")).markup
+
+
 def test_electricity_that_was_not_measured_is_not_free(tmp_path):
     made = records([Card("Ash", 400, changes={"environment.machine": "lab"}), Card("Elm", 200)])
     evidence = load(tmp_path, made, f"{PRICES}machines: {{lab: {{{OWNED}}}}}")
@@ -101,6 +164,11 @@ def test_electricity_that_was_not_measured_is_not_free(tmp_path):
         ("machines: {a: {purchase_usd: 5}}", "needs purchase_usd, life_years"),
         ("machines: {a: {usd_per_hour: -1}}", "machines.a.usd_per_hour"),
         ("cards: [{name: a, match: '-'}]", "match"),
+        ("machines: {a: {usd_per_hour: 12, cards: 8}}", "node_usd_per_hour"),
+        ("machines: {a: {usd_per_hour: 1, price_date: 2026-13-45}}", "price of a: price_date 2026-13-45 is no date"),
+        ("cards: [{name: a, match: a, usd_per_hour: 1, price_date: 2026-02-30}]", "is no date"),
+        (f"machines: {{a: {{{OWNED.replace('17532', '38.000')}}}}}", "Write 38000"),
+        (f"machines: {{a: {{{OWNED.replace('0.2', '25')}}}}}", "in dollars"),
     ],
 )
 def test_a_bad_price_is_refused_by_name(tmp_path, table, message):
@@ -135,21 +203,6 @@ def test_a_name_with_a_comma_is_one_name_and_a_slice_can_have_its_own_entry(tmp_
     assert [getattr(read_hardware(tmp_path / "h.yaml").find(name), "name", None) for name in names] == [None, "a", "b"]
 
 
-def test_importing_a_folder_takes_everything_and_names_its_machine(tmp_path):
-    there = made_up.write(tmp_path / "there", records([Card("Ash", 400, seeds=2)])) / "executed" / "quick"
-    made_up.write(tmp_path / "there", records([Card("Elm", 400, seeds=1)]), "quick/imported")
-    for name in ("sweep_cpu.json", "tuning.json", "results_cpu_reference_seed1.json"):
-        shutil.copy(FORMATS / name, there)
-    settings = params.load("quick", {}, tmp_path)
-    for machine in (None, "first name", "lab", None):
-        import_files([there], settings, machine)
-    evidence = analysis.load("quick", tmp_path)
-    assert sorted(evidence.results.machine) == ["Elm", "lab", "lab", "lab"]
-    assert set(evidence.sweep_points.machine) == {"lab"} and len(evidence.trials)
-    with pytest.raises(InputError, match="Did you mean .*executed/quick"):
-        import_files([tmp_path / "there"], settings)
-
-
 def test_two_drivers_imports_give_a_verdict_even_on_one_run_each(tmp_path):
     for driver, rate in (("550", 100), ("570", 140)):
         (record,) = records([Card("Ash", rate, seeds=1, launch_noise=0)])
@@ -180,59 +233,3 @@ def test_a_baseline_from_before_the_machine_had_a_name_is_still_its_baseline(tmp
         tmp_path, records([Card("Ash", 500, changes=NEW | {"environment.machine": "box"}), Card("Elm", 600)])
     )
     assert verdict(evidence, "training_speed").leaders == ["Elm, tuned"] and len(evidence.history)
-
-
-@pytest.mark.parametrize(("machine", "runs"), [("lab", 5), (None, 10)])
-def test_runs_that_a_named_machine_did_again_replace_its_earlier_import(tmp_path, capsys, machine, runs):
-    for day in (1, 2):
-        made = records([Card("Ash", 400, changes={"run.finished_at": f"2026-02-0{day}T00:00:00Z"})], day)
-        import_files(
-            [made_up.write(tmp_path, made, f"day{day}") / "executed" / f"day{day}"],
-            params.load("quick", {}, tmp_path),
-            machine,
-        )
-    assert len(analysis.load("quick", tmp_path).results) == runs and "arlier r" in capsys.readouterr().out
-    assert len(list(tmp_path.glob("executed/quick/imported/**/results_*"))) == 10
-
-
-def test_one_name_for_two_machines_is_refused(tmp_path):
-    made_up.write(tmp_path, records([Card("Ash", 400, changes={"environment.machine": name}) for name in "ab"]), "both")
-    with pytest.raises(InputError, match=r"several machines \(a, b\)"):
-        import_files([tmp_path / "executed" / "both"], params.load("quick", {}, tmp_path), "c")
-
-
-@pytest.mark.parametrize(
-    ("failure", "machines", "stays"),
-    [
-        ({}, (None, None), False),
-        ({}, ("lab", "lab"), False),
-        ({"failed_at": "2020-01-01T00:00:00+00:00"}, ("lab", "lab"), False),
-        ({"failed_at": "2099-01-01T00:00:00+00:00"}, ("lab", "lab"), True),
-        ({}, ("lab", "another"), True),
-        ({"name": "cpu_reference_seed2"}, (None, None), True),
-    ],
-)
-def test_an_imported_failure_gives_way_to_its_machines_later_success(tmp_path, failure, machines, stays):
-    failed = json.loads((FORMATS / "failed_run.json").read_text()) | {"name": "cpu_reference_seed1"} | failure
-    (tmp_path / "failed.json").write_text(json.dumps(failed))
-    for path, machine in zip(
-        (tmp_path / "failed.json", FORMATS / "results_cpu_reference_seed1.json"), machines, strict=True
-    ):
-        import_files([path], params.load("quick", {}, tmp_path), machine)
-    assert bool(read_folder(tmp_path / "executed" / "quick").of(Failure)) == stays
-    assert len(list(tmp_path.glob("executed/quick/imported/**/failed_*"))) == 1
-
-
-def test_each_report_brings_its_machines_prices_and_ones_own_beat_them(tmp_path, monkeypatch):
-    for name in ("east", "west"):
-        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as bundle:
-            bundle.writestr("evidence.json", '{"format": 1}')
-            bundle.writestr("settings.yaml", "epochs: 1")
-            bundle.writestr("records/results_a.json", json.dumps(records([Card(name, 100, seeds=1)])[0]))
-            bundle.writestr("hardware.yaml", json.dumps({"machines": {name: {"usd_per_hour": 2}}}))
-    import_files([tmp_path / "east.zip", tmp_path / "west.zip"], params.load("quick", {}, tmp_path))
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "params").mkdir()
-    (tmp_path / "params" / "hardware.yaml").write_text("machines: {east: {usd_per_hour: 5}}")
-    table = read_hardware(load_saved(None, {}, None).hardware_table)
-    assert [table.price(name, "", 1, None).usd_per_hour for name in ("east", "west")] == [5, 2]

@@ -9,6 +9,7 @@ from segbench_lib import analysis
 from segbench_lib.analysis.tables import GROUPS
 
 WALL = {"throughput", "target"}
+QUERIES = {"inference", "latency"}
 BUSY = {"signs": ["steal time"]}
 ON_CPU = {"memory.kind": "process", "environment.kind": "cpu"}
 
@@ -24,8 +25,8 @@ def flagged(evidence, record=0):
     ("changes", "expected"),
     [
         ({}, {}),
-        ({"inference.0.samples_per_s": 7000}, {"above the peak": {"inference"}}),
-        ({"timing.step_ms.median": 30}, {"contradicted by wall time": {"step", "inference"}}),
+        ({"inference.0.samples_per_s": 7000}, {"above the peak": QUERIES}),
+        ({"timing.step_ms.median": 30}, {"contradicted by wall time": {"step", *QUERIES}}),
         ({"timing.window_step_ms": 170, "timing.step_ms.median": 170}, {"contradicted by wall time": WALL | {"step"}}),
         ({"timing.train_samples_per_s": 440}, {"contradicted by wall time": WALL}),
         ({"timing.step_ms.median": 40, "timing.window_step_ms": 40}, {"host-bound": WALL | {"energy"}}),
@@ -36,14 +37,17 @@ def flagged(evidence, record=0):
         ({"test.mean_iou": 0.95}, {"scores restated": {"quality"}}),
         ({"history.3.load": BUSY}, {"disturbed": WALL | {"energy", "warm_up"}}),
         ({"history.3.load": {}, "timing.load": BUSY}, {"disturbed": {"step"}}),
-        ({"inference.1.load": BUSY}, {"disturbed": {"inference"}}),
-        ({"inference.2.samples_per_s": 600}, {"unsteady": {"inference"}}),
+        ({"inference.1.load": BUSY}, {"disturbed": QUERIES}),
+        ({"inference.2.samples_per_s": 600}, {"unsteady": QUERIES}),
         ({"data.leakage.test_crops_sharing_frame": 1}, {"leakage": {"quality"}}),
         ({"data.leakage.test_frames_near_train": 0.5}, {"leakage": {"quality"}}),
         ({"memory.peak_allocated_bytes": 2 * GIB}, {"not a true peak": {"memory"}}),
         ({"parity.gradient_error": 0.9}, {"parity": set(GROUPS)}),
         ({"parity.output_error": None}, {"parity": set(GROUPS)}),
-        ({"format": 1, "timing.resumed_at_epochs": [4]}, {"restarted": {"warm_up"}}),
+        (
+            {"format": 1, "timing.resumed_at_epochs": [4]},
+            {"restarted": {"warm_up"}, "measured differently": {"latency", "warm_up"}},
+        ),
         ({"timing.resumed_at_epochs": [4]}, {}),
         ({"timing.step_ms": None, "timing.window_step_ms": None, "timing.matrix_tflops": None, "parity": None}, {}),
     ],
@@ -70,6 +74,28 @@ def test_a_check_that_could_not_run_has_not_passed(tmp_path):
     evidence = load(tmp_path, records([Card("Ash", 400, changes=unknown)]))
     outcomes = {row[0]: row[2] for row in tables(analysis.checks(evidence))["checks"]}
     assert [outcomes[name] for name in ("above the peak", "parity", "leakage")] == ["not checked"] * 2 + ["passed"]
+
+
+@pytest.mark.parametrize(
+    ("load_of_each_interval", "outcome"),
+    [
+        ({"run_queue_share": 0.01, "steal_share": 0}, "passed"),
+        ({}, "not checked"),
+        ({"steal_share": 0, "throttled_share": 0, "card_processes": 0}, "not checked"),  # none of them sees a neighbour
+    ],
+)
+def test_interference_that_could_not_be_seen_is_not_checked(tmp_path, load_of_each_interval, outcome):
+    made = records([Card("Ash", 400, seeds=2)])
+    for record in made:
+        for interval in (*record["history"], record["timing"], *record["inference"]):
+            interval["load"] = load_of_each_interval
+    assert {row[0]: row[2] for row in tables(analysis.checks(load(tmp_path, made)))["checks"]}["disturbed"] == outcome
+
+
+def test_a_check_that_ran_on_some_records_is_not_listed_as_passed(tmp_path):
+    evidence = load(tmp_path, records([Card("Ash", 400, changes={"parity": None}), Card("Elm", 400)]))
+    before, _, passed = text(analysis.checks(evidence)).partition("checks passed")
+    assert "Not checked in some of them: parity" in before and "parity" not in passed.partition("The checks")[0]
 
 
 def test_seeds_are_counted_after_some_are_set_aside(tmp_path):
@@ -113,7 +139,7 @@ def test_a_choice_made_on_a_busy_machine_is_flagged(tmp_path, stock_signs, chose
     if outcome:
         assert [row[2] for row in tables(analysis.checks(evidence))["checks"] if "autotuning" in row[0]] == [outcome]
     else:
-        assert flagged(evidence) == {"disturbed autotuning": WALL | {"step", "inference"}}
+        assert flagged(evidence) == {"disturbed autotuning": WALL | {"step", *QUERIES}}
         assert "the timing of 1 candidate that lost" in text(analysis.checks(evidence))
     cells = BeautifulSoup(analysis.setup(evidence).markup, "html.parser").select("td")
     assert sum("†" in cell.text for cell in cells) == marks

@@ -12,6 +12,7 @@ from segbench_lib.cli import main
 from segbench_lib.devices.registry import find
 from segbench_lib.doctor import checks, command, worker
 from segbench_lib.pipeline.discovery import FoundDevice
+from segbench_lib.pipeline.environments import Python
 from segbench_lib.training.engine import Engine
 
 
@@ -72,7 +73,7 @@ def examine(monkeypatch, tmp_path, capsys):
     def run(*arguments):
         found = FoundDevice(hardware="Card", torch="2", cards=1)
         monkeypatch.setattr(command, "look_for", lambda *_: {"cuda": found})
-        monkeypatch.setattr(command, "python_command", lambda *_: [sys.executable, *arguments])
+        monkeypatch.setattr(command, "python_for", lambda *_: Python([sys.executable, *arguments]))
         assert command.doctor(params.load("smoke", {}, tmp_path), full=True, as_json=True) == 1
         report = json.loads(capsys.readouterr().out)
         assert report["passed"] is False

@@ -16,7 +16,8 @@ from segbench_lib import InputError, analysis, data, params, training
 from segbench_lib.models import build_model, pretrained
 from segbench_lib.models.build import examine
 from segbench_lib.params.yaml_text import parse_pairs
-from segbench_lib.records.cache import run_key, scalar_settings
+from segbench_lib.records.inputs import scalar_settings
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.training.engine import Engine
 from segbench_lib.training.provenance import installed_libraries, model_libraries, recorded_settings
 
@@ -204,7 +205,7 @@ def test_two_machines_with_the_files_elsewhere_make_one_experiment(cpu, generate
     )  # it refuses settings that are not the run's
 
     saved(home / "b.pt", TwoHeads(20).state_dict())
-    assert run_key(settings, generated.info.fingerprint) != result.run.key
+    assert Stamp(settings, "train", "cpu", generated.info.fingerprint).key != result.run.key
     (home / "b.pt").unlink()
     trained, (images, labels) = training.load_trained(record), generated.batch("test", list(range(9)))
     found = np.stack([trained.segment(image).labels for image in images])
@@ -219,7 +220,7 @@ def test_an_edited_loss_makes_a_run_stale_and_its_libraries_are_recorded(tmp_pat
     settings, keys = params.load("smoke", {"loss": "my_loss:loss"}, tmp_path), []
     for body in ("1", "1  # a comment", "2"):
         (tmp_path / "my_loss.py").write_text(f"import json, sklearn, torch\ndef loss(a, b):\n    return {body}\n")
-        keys.append(run_key(settings, "data"))
+        keys.append(Stamp(settings, "train", "cpu").key)
     assert keys[0] == keys[1] != keys[2]
     assert model_libraries(settings, nn.Identity()) == {"scikit-learn": sklearn.__version__}
     assert installed_libraries()["scikit-learn"] == sklearn.__version__

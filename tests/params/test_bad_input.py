@@ -27,8 +27,8 @@ from segbench_lib.params.derived import check_tuning
 from segbench_lib.params.hardware import read_hardware
 from segbench_lib.params.saved import load_saved, save_settings
 from segbench_lib.params.yaml_text import parse_pairs
+from segbench_lib.records.folder import read_folder
 from segbench_lib.records.importing import import_files
-from segbench_lib.records.store import read_folder
 
 EXAMPLES = int(os.environ.get("SEGBENCH_EXAMPLES", "40"))
 searching = settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))

@@ -8,6 +8,7 @@ from helpers import FORMATS, ROOT
 from segbench_lib import InputError, params
 from segbench_lib.params import sections, tune
 from segbench_lib.params.hardware import read_hardware
+from segbench_lib.params.saved import save_settings
 from segbench_lib.params.yaml_text import parse_pairs
 
 
@@ -172,3 +173,18 @@ InteractiveShell().run_cell("from segbench_lib import params; params.load('smok'
 """
     shown = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True).stdout
     assert shown.strip() == "InputError: There is no profile 'smok'. Did you mean 'smoke'?"
+
+
+def test_quoted_arguments_and_a_no_break_space_in_a_path_stay_as_they_are_when_saved_and_read_again(tmp_path):
+    lines = [
+        "model:\xa0a:b\xa0",
+        "data: My\xa0frames",
+        "model_args:",
+        '\xa0\xa0given: ["1.10", 1.10, "none", "1e-4", "3"]',
+    ]
+    (tmp_path / "mine.yaml").write_text("\n".join(lines))
+    settings = params.load(tmp_path / "mine.yaml", parse_pairs(['model_args.b="2.0"', "model_args.c=2.0"]), tmp_path)
+    save_settings(settings, "report")
+    for found in (settings, params.load(settings.results_folder / "params_report.yaml")):
+        assert repr(found.model_args) == "{'given': ['1.10', 1.1, 'none', '1e-4', '3'], 'b': '2.0', 'c': 2.0}"
+        assert (found.model, found.data.rpartition("/")[2]) == ("a:b", "My\xa0frames")

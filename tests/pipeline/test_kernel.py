@@ -1,11 +1,11 @@
 """One notebook in a real kernel, and how its errors come back."""
 
 import json
-import sys
 
 import pytest
 
 from segbench_lib import errors
+from segbench_lib.pipeline.environments import OWN_PYTHON
 from segbench_lib.pipeline.kernel import execute
 
 
@@ -14,7 +14,7 @@ def run(folder, source, **options):
     cells = [cell | {"source": source}]
     notebook = {"cells": cells, "metadata": {"language_info": {"name": "python"}}, "nbformat": 4, "nbformat_minor": 5}
     (folder / "one.ipynb").write_text(json.dumps(notebook))
-    execute(str(folder / "one.ipynb"), folder / "out.ipynb", {}, [sys.executable], **options)
+    execute(str(folder / "one.ipynb"), folder / "out.ipynb", {}, OWN_PYTHON, **options)
 
 
 def test_a_kernel_that_overruns_is_ended(tmp_path):

@@ -13,8 +13,6 @@ from helpers import ROOT, STAND_INS, read, segbench, sets, write_pairs
 from segbench_lib import params
 from segbench_lib.cli import main
 from segbench_lib.files import locked
-from segbench_lib.pipeline import changes
-from segbench_lib.records.cache import run_key
 
 SMOKE = ["--profile", "smoke", "--devices", "cpu", "--set=retimes=0"]
 
@@ -75,7 +73,7 @@ def test_all_stages_into_one_report_then_a_rerun_that_repeats_nothing(tmp_path, 
     longer = here("report", *SMOKE, *few, "--set=epochs=9", "--workdir", workdir, "--dry-run").stdout
     assert "Would run: cpu_reference_seed1" in longer and "done: nothing" in longer and "segbench screen" in longer
     said = here("all", *SMOKE, *few, "--workdir", workdir).stdout  # with the shipped notebooks
-    assert "Skipping 2 finished runs" in said and "Moved" not in said and "Could not check" not in said
+    assert "Skipping 2 finished runs" in said and " again" not in said and "Could not check" not in said
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
 
 
@@ -155,17 +153,6 @@ def test_study_and_full_leave_the_cpu_out_unless_it_is_named(monkeypatch):
 def test_a_second_command_in_the_same_folder_is_refused(tmp_path):
     with locked(tmp_path / "executed" / "smoke" / ".lock", 0, ""):
         assert "Another segbench command" in segbench("sweep", *SMOKE, "--workdir", tmp_path, expect=2).stderr
-
-
-def test_weights_under_a_computed_name_enter_the_key(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "net.py").write_text("def build(classes):\n    open(f'w{classes}').read()")
-    (tmp_path / "w7").write_text("first")
-    settings = params.load("smoke", {"model": "net:build"})
-    changes.watch_models(settings, "02_train.ipynb", settings.models, 7, "cpu")
-    before = run_key(settings, "f")
-    (tmp_path / "w7").write_text("second")
-    assert run_key(settings, "f") != before
 
 
 def test_init_gives_files_that_later_commands_use_and_keeps_edits(tmp_path, monkeypatch):

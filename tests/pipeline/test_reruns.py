@@ -1,343 +1,334 @@
 """What becomes of finished work when something changes. Records are made up, and no kernel is started."""
 
+import json
 import shutil
+import socket
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import FORMATS, read
-from test_keys import NET, cell, released, save, write
+from helpers import read
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sites import Site, stored_records
+from test_inputs import NET, cell, released, save, write
 
-from segbench_lib import InputError
-from segbench_lib.files import digest, write_json
-from segbench_lib.params import Params
-from segbench_lib.pipeline import changes, launch, plan, reruns, retime
-from segbench_lib.pipeline.discovery import FoundDevice
-from segbench_lib.records import store
-from segbench_lib.records.cache import code_digest, run_key, sweep_key, tuning_key
-from segbench_lib.records.schema import DataInfo, Environment
+from segbench_lib import InputError, analysis
+from segbench_lib.pipeline import forecast, launch, plan, planner, retime
+from segbench_lib.records.folder import read_folder
+from segbench_lib.records.model_code import Watched
+from segbench_lib.records.schema import Failure
 
-SAMPLE = read(FORMATS / "results_cpu_reference_seed1.json")
 NAME = "cpu_reference_seed1"
 RECORD = f"results_{NAME}.json"
-
-
-class Bench:
-    """A results folder, and the settings, data and machine that the next command would meet."""
-
-    def __init__(self, workdir, capsys):
-        self.params = Params(workdir=workdir, seeds=[1], recipes="reference")
-        self.folder, self._capsys = self.params.results_folder, capsys
-        self.dataset = SimpleNamespace(info=DataInfo(**SAMPLE["data"] | {"fingerprint": "f"}))
-        self.environment = SAMPLE["environment"] | {"driver": "550"}
-        self._made = 0
-
-    def set(self, **values):
-        self.params = self.params.changed(**values)
-
-    def devices(self, on_cluster=False):
-        if on_cluster:
-            return {"cpu": FoundDevice(torch=self.environment["versions"]["torch"], is_elsewhere=True)}
-        return {"cpu": FoundDevice(facts=changes.facts_of(Environment(**self.environment)))}
-
-    def settle(self, redo=False, on_cluster=False):
-        reruns.invalidate_runs(self.params, self.dataset, self.devices(on_cluster), redo)
-        return self._capsys.readouterr().out
-
-    def train(self, key=None, code=None, signs=()):
-        """Write what each unfinished run would. Returns their names."""
-        runs = plan.plan(self.params, self.devices())
-        to_do = [run for run in runs if not (self.folder / f"results_{run.name}.json").exists()]
-        for run in to_do:
-            settings = self.params.changed(model=run.model or self.params.model)
-            self._made += 1
-            identity = {"name": run.name, "seed": run.seed, "finished_at": f"2020-01-01T00:00:{self._made:02}+00:00"}
-            identity["key"] = key or run_key(settings, self.dataset.info.fingerprint)
-            record = SAMPLE | {
-                "run": SAMPLE["run"] | identity,
-                "params": {"model": settings.model, "epochs": settings.epochs},
-                "model": SAMPLE["model"] | {"name": settings.model},
-                "data": self.dataset.info.model_dump(mode="json"),
-                "weights": f"checkpoints/{run.name}-abc/best.pt",
-                "timing": SAMPLE["timing"] | {"load": {"signs": list(signs)}},
-                "environment": self.environment
-                | {"code": code or code_digest(settings.model), "machine": settings.machine},
-            }
-            write_json(self.folder / f"results_{run.name}.json", record)
-            made_on = self.environment["hardware"], self.environment["versions"]["torch"]
-            write(
-                self.folder / f"checkpoints/{run.name}-{digest(identity['key'], 1, *made_on)}/best.pt", str(self._made)
-            )
-        return [run.name for run in to_do]
-
-    def command(self, **options):
-        said = self.settle(**options)
-        return self.train(), said
-
-    def retimed(self, number, signs=()):
-        record = read(self.folder / RECORD) | {"format": 1, "purpose": "retiming"}
-        record["timing"]["load"] = {"signs": list(signs)}
-        write_json(self.folder / f"retimed_{NAME}_{number}.json", record)
-
-    def reported(self, field="driver"):
-        """The place, name and one fact of each file that the report reads."""
-        return sorted(
-            (path.parent.parent.name == "baseline", path.name, read(path)["environment"].get(field))
-            for path in store.record_files(self.folder)
-        )
+RUN, RETIMING = ("current", "Result", "550"), ("current", "retiming", "550")
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch, capsys):
+def site(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(reruns, "watch_models", lambda *_: None)
-    return Bench(tmp_path / "a [b]", capsys)
+    monkeypatch.setattr(planner.StagePlanner, "_watch", lambda *_: Watched())
+    return Site(tmp_path / "a [b]")
 
 
-def test_a_change_is_named_and_undoing_it_brings_the_run_back_with_its_retimings(bench):
-    bench.command()
-    bench.retimed(1)
-    first = read(bench.folder / RECORD)
-    assert bench.command() == ([], "")
-    bench.set(epochs=9)
-    assert bench.command() == ([NAME], f"Moved {NAME} to superseded/: epochs changed from 5 to 9.\n")
-    assert len(bench.reported()) == 1
-    bench.set(epochs=5)
-    assert bench.command()[0] == [] and read(bench.folder / RECORD) == first and len(bench.reported()) == 2
+def test_a_record_holds_its_id_batch_and_inputs_and_the_documented_name_leads_to_it(site):
+    site.command()
+    record = read(site.folder / RECORD)
+    assert (site.folder / "records" / f"{record['id']}.{RECORD}").read_bytes() == (site.folder / RECORD).read_bytes()
+    assert record["batch"]["number"] == 1 and record["inputs"]["settings"]["epochs"] == 5
 
 
-def test_changes_of_data_steps_and_model_are_named(bench):
+def test_a_change_is_named_and_undoing_it_brings_the_run_back_with_its_retimings(site):
+    site.command()
+    site.retime(NAME)
+    first = read(site.folder / RECORD)
+    assert site.command() == ([], "")
+    site.set(epochs=9)
+    assert site.command() == ([NAME], f"Doing {NAME} again: epochs changed from 5 to 9.\n")
+    assert site.reported() == [RUN] and not any(site.folder.glob("retimed_*"))
+    site.set(epochs=5)
+    assert site.command() == ([], "") and read(site.folder / RECORD) == first and site.reported() == [RUN, RETIMING]
+    assert (site.folder / f"retimed_{NAME}_1.json").exists()
+
+
+def test_changes_of_data_steps_model_and_variables_are_named(site):
     write("net.py", NET)
     write("blocks.py", "a = 1")
-    bench.command()
-    bench.set(model="net:build")
-    assert bench.command()[1].endswith(": model changed from unet to net:build.\n")
+    site.command()
+    site.set(model="net:build")
+    assert site.command()[1].endswith(": model changed from unet to net:build.\n")
     write("blocks.py", "a = 2")
-    assert bench.command()[1].endswith(": the model's file blocks.py changed.\n")
+    assert site.command()[1].endswith(": the model's file blocks.py changed.\n")
     save([*released(), cell("print(1)", "step")])
-    assert bench.command()[1].endswith(": a step of 02_train.ipynb changed.\n")
-    bench.set(data_seed=1)
-    bench.dataset.info.fingerprint = "g"
-    assert bench.command()[1].endswith(": the data changed (data_seed changed from 42 to 1).\n")
+    assert site.command()[1].endswith(": a step of 02_train.ipynb changed.\n")
+    site.dataset.info.fingerprint = "g"
+    assert site.command()[1].endswith(": the data changed.\n")
+    for value, change in (("1", "is new"), ("2", "changed")):
+        site.set(environments={"cpu": {"variables": {"DEPTH": value}}})
+        assert site.command() == ([NAME], f"Doing {NAME} again: the environment's variable DEPTH {change}.\n")
+    assert site.reported() == [RUN]
 
 
-def test_comparing_another_model_keeps_finished_and_unfinished_runs(bench):
-    bench.command()
-    bench.retimed(1)
-    write(bench.folder / "checkpoints/cpu_reference_seed2-abc/epoch_1.pt", "")
-    bench.set(compare_models="segformer", seeds=[1, 2])
-    assert bench.command()[0] == [f"segformer_{NAME}", "unet_cpu_reference_seed2", "segformer_cpu_reference_seed2"]
-    assert read(bench.folder / f"retimed_unet_{NAME}_1.json")["run"]["name"] == f"unet_{NAME}"
-    assert read(bench.folder / f"results_unet_{NAME}.json")["weights"] == f"checkpoints/unet_{NAME}-abc/best.pt"
-    assert (bench.folder / "checkpoints/unet_cpu_reference_seed2-abc/epoch_1.pt").exists()
-    assert [path.read_text() for path in bench.folder.glob(f"checkpoints/unet_{NAME}-*/best.pt")] == ["1"]
-    bench.set(compare_models=None)
-    assert bench.command()[0] == [] and read(bench.folder / RECORD)["run"]["name"] == NAME
-    assert len(bench.reported()) == 3
+def test_a_new_token_or_another_devices_variable_is_no_change(site):
+    for token in ("hunter2", "hunter3"):
+        own = {"variables": {"HF_TOKEN": token}, "setup": f"export API_KEY={token}"}
+        site.set(environments={"cpu": own, "cuda": {"variables": {"A": token}}})
+        trained, _ = site.command()
+    assert trained == []
 
 
-def test_seeds_that_are_no_longer_listed_stay_and_the_command_says_so(bench):
-    bench.set(seeds=[1, 2])
-    bench.command()
-    bench.set(seeds=[1])
-    assert "does not list: cpu_reference_seed2" in bench.command()[1] and len(bench.reported()) == 2
+def test_comparing_another_model_keeps_finished_runs(site):
+    site.command()
+    site.retime(NAME)
+    site.set(compare_models="segformer")
+    assert site.command()[0] == [f"segformer_{NAME}"] and not (site.folder / RECORD).exists()
+    assert (site.folder / f"retimed_unet_{NAME}_1.json").exists() and site.reported() == [RUN, RUN, RETIMING]
+    site.set(compare_models=None)
+    assert site.command()[0] == [] and site.reported() == [RUN, RETIMING]
 
 
-def test_a_corrected_class_name_reaches_the_record_and_the_earlier_file_is_kept(bench):
-    bench.command()
-    before = read(bench.folder / RECORD)
-    bench.dataset.info.classes[1].name = "Straße"
-    assert bench.command()[0] == []
-    assert [read(path) for path in bench.folder.glob("superseded/*/*")] == [before]
-    before["data"]["classes"][1]["name"] = "Straße"
-    assert read(bench.folder / RECORD) == before
+def test_seeds_that_are_no_longer_listed_stay_and_follow_their_settings(site):
+    for epochs, seeds, runs, message in (
+        (1, [1, 2], 2, ""),
+        (2, [1], 1, "Leaving out cpu_reference_seed2: epochs changed from 1 to 2"),
+        (1, [1], 2, "does not list: cpu_reference_seed2"),
+    ):
+        site.set(epochs=epochs, seeds=seeds)
+        assert message in site.command()[1] and len(site.reported()) == runs
+    for path in site.folder.rglob("*results_cpu_reference_seed2.json"):  # as that message says
+        path.unlink()
+    assert site.command() == ([], "") and len(site.reported()) == 1
+
+
+def test_a_corrected_class_name_reaches_the_report(site):
+    site.command()
+    site.dataset.info.classes[1].name = "Straße"
+    assert site.command()[0] == [] and "Straße" in set(analysis.load("quick", site.workdir).classes.class_name)
 
 
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"driver": "560"}, "the driver changed from 550 to 560"),
-        ({"versions": SAMPLE["environment"]["versions"] | {"torch": "9"}}, "torch changed from"),
+        ({"versions": {"torch": "9"}}, "torch changed from"),
         ({"hardware": "H100"}, "to H100"),
         ({"host_cpu": "Xeon"}, "the host's processor changed"),
     ],
 )
-def test_runs_of_another_driver_or_machine_become_a_baseline_and_can_return(bench, change, named):
-    bench.command()
-    bench.retimed(1)
-    write(bench.folder / f"trace_{NAME}.json", "{}")
-    first, bench.environment = bench.environment, bench.environment | change
-    trained, said = bench.command()
+def test_runs_of_another_driver_or_machine_become_a_baseline_and_can_return(site, change, named):
+    site.command()
+    site.retime(NAME)
+    record, first = read(site.folder / RECORD), site.environment
+    site.environment = first | change
+    trained, said = site.command()
     assert trained == [NAME] and named in said
-    assert [place[:2] for place in bench.reported()] == [
-        (False, RECORD),
-        (True, RECORD),
-        (True, f"retimed_{NAME}_1.json"),
-    ]
-    assert [path.read_text() for path in bench.folder.glob("baseline/*/checkpoints/*/best.pt")] == ["1"]
-    assert bench.command() == ([], "")
-    bench.environment = first
-    assert bench.command()[0] == [] and len(bench.reported()) == 3
-    assert [path.read_text() for path in bench.folder.glob("checkpoints/*/best.pt")] == ["1"]
+    assert [found[:2] for found in site.reported()] == [("baseline", "Result"), ("baseline", "retiming"), RUN[:2]]
+    assert site.command() == ([], "")
+    site.environment = first
+    assert site.command()[0] == [] and read(site.folder / RECORD) == record
+    assert site.reported()[1:] == [RUN, RETIMING] and site.reported()[0][0] == "baseline"
 
 
-def test_a_changed_machine_does_not_finish_what_the_old_one_began(bench):
-    bench.command()
-    ending = next(bench.folder.glob("checkpoints/*")).name.rpartition("-")[2]
-    begun = [f"checkpoints/cpu_reference_seed2-{ending}/epoch_1.pt", f"checkpoints/candidates-cpu-{ending}.json"]
-    for name in begun:
-        write(bench.folder / name, "")
-    shutil.copy(FORMATS / "sweep_cpu.json", draft := bench.folder / f"checkpoints/sweep_cpu-{ending}.json")
-    reruns.invalidate_sweep(
-        bench.params, "cpu", FoundDevice(facts=changes.facts_of(Environment(**read(draft)["environment"])))
-    )
-    assert draft.exists()
-    bench.environment["host_cores"] = 999
-    bench.settle()
-    reruns.invalidate_sweep(bench.params, "cpu", bench.devices()["cpu"])
-    assert not any((bench.folder / name).exists() for name in (*begun, draft))
-
-
-def test_a_new_segbench_is_no_new_machine(bench):
-    bench.command()
-    bench.environment["versions"] = bench.environment["versions"] | {"segbench": "9"}
-    assert bench.command() == ([], "")
+def test_a_new_segbench_is_no_new_machine(site):
+    site.command()
+    site.environment["versions"] = site.environment["versions"] | {"segbench": "9"}
+    assert site.command() == ([], "")
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
-def test_redo_keeps_the_old_record_and_a_new_driver_makes_it_a_baseline_that_follows_its_settings(bench, on_cluster):
-    bench.command()
-    write(bench.folder / f"checkpoints/{NAME}-abc/epoch_1.pt", "")
-    assert "--redo" in bench.settle(redo=True, on_cluster=on_cluster)
-    assert not list(bench.folder.glob("checkpoints/*")) and len(list(bench.folder.glob("superseded/*/results_*"))) == 1
-    assert bench.command(on_cluster=on_cluster)[0] == [NAME], "an interrupted redo goes on"
-    bench.environment["driver"] = "560"
-    assert bench.command(redo=True, on_cluster=on_cluster)[0] == [NAME]
-    reruns.keep_baselines(bench.params, bench.dataset, bench.devices(on_cluster))
-    both = [(False, RECORD, "560"), (True, RECORD, "550")]
-    assert bench.reported() == both
-    assert read(next(bench.folder.glob(f"baseline/*/{RECORD}")))["run"]["finished_at"].endswith("02+00:00")
-    bench.set(epochs=9)
-    assert bench.command(on_cluster=on_cluster)[0] == [NAME] and bench.reported() == both[:1]
-    bench.set(epochs=5)
-    assert bench.command(on_cluster=on_cluster)[0] == [] and bench.reported() == both
+def test_redo_replaces_for_good_and_a_new_driver_leaves_a_baseline_that_follows_its_settings(site, on_cluster):
+    site.on_cluster = on_cluster
+    site.command()
+    assert "--redo" in site.begin(redo=True) and site.reported() == []
+    assert site.command()[0] == [NAME], "an interrupted redo goes on"
+    second = read(site.folder / RECORD)["id"]
+    site.environment["driver"] = "560"
+    assert site.command(redo=True)[0] == [NAME]
+    both = [("baseline", "Result", "550"), ("current", "Result", "560")]
+    assert site.reported() == both and second in {entry.id for entry in read_folder(site.folder).entries}
+    site.set(epochs=9)
+    assert site.command()[0] == [NAME] and site.reported() == both[1:]
+    site.set(epochs=5)
+    assert site.command()[0] == [] and site.reported() == both
+
+
+def test_a_requeued_job_does_not_redo_what_its_own_command_has_done(site):
+    site.command(redo=True)
+    planner.update_folder(site.params, "train", site.devices, site.dataset, redo=True)
+    assert (site.folder / RECORD).exists() and site.reported() == [RUN]
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
-def test_naming_the_machine_relabels_its_own_runs_alone(bench, on_cluster):
+def test_naming_the_machine_names_its_own_runs_alone(site, on_cluster):
     for change in ({"host_cpu": "another host"}, {"host_cpu": "this host"}, {"driver": "560"}):
-        bench.environment |= change
-        bench.command()
-    for name in ("lab", "desk"):
-        bench.set(machine=name)
-        assert bench.command(on_cluster=on_cluster)[0] == []
-        machines = [read(path)["environment"] for path in store.record_files(bench.folder)]
-        assert sorted(f"{found['host_cpu']}: {found['machine']}" for found in machines) == [
-            "another host: None",
-            f"this host: {name}",
-            f"this host: {name}",
-        ]
+        site.environment |= change
+        site.command()
+    site.on_cluster = on_cluster
+    for name in ("lab", "desk", None):
+        site.set(machine=name)
+        assert site.command()[0] == []
+        made_on = [entry.record.environment for entry in read_folder(site.folder).entries]
+        found = sorted(f"{one.host_cpu}: {one.machine}" for one in made_on)
+        assert found == ["another host: None", f"this host: {name}", f"this host: {name}"]
 
 
-def test_a_twin_with_a_name_of_its_own_is_not_taken_for_this_machine(bench):
-    bench.set(machine="theirs")
-    bench.train()
-    bench.set(machine="ours")
-    assert bench.command()[0] == [NAME]
-    assert bench.reported("machine") == [(False, RECORD, "ours"), (True, RECORD, "theirs")]
+def test_a_twin_that_shares_the_folder_under_another_name_does_its_own_work(site, monkeypatch):
+    site.set(machine="theirs")
+    site.command()
+    monkeypatch.setattr(socket, "gethostname", lambda: "the twin")
+    assert site.command()[0] == [], "as a container that was started again"
+    monkeypatch.setattr(socket, "gethostname", lambda: "a third")
+    site.set(machine="ours")
+    assert site.command() == ([NAME], f"Doing {NAME} again: its record is of another machine, theirs.\n")
+    assert site.reported("machine") == [("current", "Result", "ours"), ("current", "Result", "theirs")]
 
 
-def test_the_first_releases_run_of_a_users_model_is_kept_aside_whole_and_done_again(bench):
-    write("net.py", NET)
-    bench.set(model="net:build")
-    bench.train(key="d2cec0a48e06e765", code="aaaa4e3fe8715a26")
-    before = read(bench.folder / RECORD)
-    assert bench.command()[0] == [NAME]
-    assert [read(path) for path in bench.folder.glob("superseded/*/results_*")] == [before]
+def test_sweeps_and_searches_follow_the_same_rules(site):
+    for stage, change, named in (
+        ("sweep", {"sweep": {"repeats": 9}}, "sweep.repeats changed from 3 to 9"),
+        ("tune", {"workers": 1}, "workers changed from 8 to 1"),
+    ):
+        before = site.params
+        assert site.other_stage(stage)[0] and site.other_stage(stage) == (False, "")
+        site.set(**change)
+        is_made, said = site.other_stage(stage)
+        assert is_made and named in said
+        site.params = before
+        assert site.other_stage(stage) == (False, "") and site.other_stage(stage, redo=True)[0]
+    assert site.reported() == [("current", "SweepRecord", "550"), ("current", "TuningRecord", "550")]
+    site.environment["driver"] = "560"
+    assert site.other_stage("sweep")[0] and not site.other_stage("tune")[0]
+    assert site.reported()[0] == ("baseline", "SweepRecord", "550")
 
 
-def test_sweeps_and_tuning_follow_the_same_rules(bench, capsys):
-    def command(redo=False):
-        if redo:
-            reruns.redo_tuning(bench.folder)
-        reruns.invalidate_sweep(bench.params, "cpu", bench.devices()["cpu"], redo)
-        reruns.invalidate_tuning(bench.params, bench.dataset)
-        made = {
-            "sweep_cpu.json": {"key": sweep_key(bench.params), "environment": bench.environment | {"code": "method 1"}},
-            "tuning.json": {"key": tuning_key(bench.params, "f")},
-        }
-        missing = [name for name in made if not (bench.folder / name).exists()]
-        for name in missing:
-            write_json(bench.folder / name, read(FORMATS / name) | made[name])
-        return missing, capsys.readouterr().out
+@pytest.mark.parametrize("objective", ["epochs", "seconds"])
+def test_new_hardware_affects_a_search_by_seconds_alone(site, objective):
+    site.set(tune={"objective": objective})
+    site.other_stage("tune")
+    write(site.folder / "tuned.yaml", "epochs: 3  # edited")
+    site.environment["hardware"] = "Elm"
+    assert site.other_stage("tune")[0] == (objective == "seconds") != (site.folder / "tuned.yaml").exists()
+    assert [path.read_text() for path in site.folder.rglob("tuned*.yaml")] == ["epochs: 3  # edited"]
 
-    command()
-    assert command() == ([], "")
-    bench.set(sweep={"repeats": 9}, tune={"trials": 3})
-    missing, said = command()
-    assert (
-        len(missing) == 2 and "sweep.repeats changed from 3 to 9" in said and "tune.trials changed from 26 to 3" in said
-    )
-    bench.set(sweep={})
-    assert command()[0] == []
-    bench.environment["driver"] = "560"
-    assert command()[0] == ["sweep_cpu.json"] and len(list(bench.folder.glob("baseline/*/sweep_cpu.json"))) == 1
-    write(bench.folder / "tuning/key/trials/grid-0.json", "")
-    assert len(command(redo=True)[0]) == 2 and not (bench.folder / "tuning").exists()
+
+def test_a_setting_that_only_the_report_reads_reaches_it_and_repeats_nothing(site):
+    site.other_stage("sweep")
+    site.set(sweep={"latency_limit_ms": 7})
+    assert site.other_stage("sweep") == (False, "")
+    assert set(analysis.load("quick", site.workdir).sweep_points.latency_limit_ms) == {7}
+
+
+def test_a_failure_is_shown_until_its_work_is_tried_again(site):
+    site.fail(NAME)
+    assert [failure.name for failure in read_folder(site.folder).of(Failure)] == [NAME]
+    site.begin()
+    assert not read_folder(site.folder).entries and not any(site.folder.glob("failed_*"))
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"format": 1}'])
-def test_damaged_records_of_every_kind_are_set_aside(bench, content):
-    names = {
-        RECORD,
-        "failed_other.json",
-        "failed_tuning.json",
-        f"retimed_{NAME}_1.json",
-        "sweep_cpu.json",
-        "tuning.json",
-    }
-    for name in (*names, "keys.json"):
-        write(bench.folder / name, content)
-    bench.settle()
-    reruns.invalidate_sweep(bench.params, "cpu", FoundDevice())
-    reruns.invalidate_tuning(bench.params, bench.dataset)
-    assert not store.record_files(bench.folder)
-    assert {path.name for path in bench.folder.glob("superseded/*/*")} == names
+def test_a_damaged_file_of_any_kind_is_kept_and_its_work_done_again(site, content):
+    names = {RECORD, "failed_other.json", f"retimed_{NAME}_1.json", "sweep_cpu.json", "tuning.json"}
+    for name in (*names, "plan.json", "keys.json"):
+        write(site.folder / name, content)
+    assert site.command()[0] == [NAME] and site.other_stage("sweep")[0] and site.other_stage("tune")[0]
+    assert not read_folder(site.folder).unreadable
+    assert {path.name[17:].removesuffix(".damaged") for path in site.folder.glob("records/*.damaged")} == names
 
 
-def test_a_record_of_a_later_release_is_refused_and_left(bench):
-    write(bench.folder / RECORD, '{"format": 99}')
+@pytest.mark.parametrize("lost", [RECORD, "plan.json"])
+def test_a_lost_copy_or_plan_costs_no_work(site, lost):
+    site.command()
+    site.command(redo=True)
+    record = read(site.folder / RECORD)
+    (site.folder / lost).unlink()
+    assert site.reported() == [RUN] and site.command()[0] == [] and read(site.folder / RECORD) == record
+
+
+def test_a_record_of_a_later_release_is_refused_and_left(site):
+    write(site.folder / RECORD, '{"format": 99}')
     with pytest.raises(InputError, match="Upgrade"):
-        bench.settle()
-    assert (bench.folder / RECORD).exists()
+        site.begin()
+    assert (site.folder / RECORD).exists()
+
+
+ACTIONS = {
+    "again": lambda site: None,
+    "longer": lambda site: site.set(epochs=14 - site.params.epochs),
+    "seeds": lambda site: site.set(seeds=[1, 2] if site.params.seeds == [1] else [1]),
+    "name": lambda site: site.set(machine=None if site.params.machine else "lab"),
+    "models": lambda site: site.set(compare_models=None if site.params.compare_models else "segformer"),
+    "driver": lambda site: site.environment.update(driver=str(1110 - int(site.environment["driver"]))),
+    "classes": lambda site: setattr(site.dataset.info.classes[0], "name", site.dataset.info.classes[0].name + "!"),
+    "clock": lambda site: setattr(site, "year", site.year - 1),
+}
+
+
+@settings(max_examples=20)
+@given(st.lists(st.tuples(st.sampled_from(sorted(ACTIONS)), st.booleans()), min_size=3, max_size=7))
+def test_no_command_changes_a_stored_record_and_a_dry_run_foretells_each(steps):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        site = Site(Path(folder))
+        patch.setattr(forecast, "_prepared", lambda _: site.dataset)
+        patch.setattr(forecast, "_size", lambda *_: None)
+        made = set()  # the work that has a record, as a plain model of the rules
+        for action, redo in steps:
+            ACTIONS[action](site)
+            before = stored_records(site.workdir)
+            everything = {path: path.read_bytes() for path in site.workdir.rglob("*.*") if path.is_file()}
+            dry = forecast.Forecast(site.params, ["report"], site.devices, redo, "").as_json()
+            assert everything == {path: path.read_bytes() for path in site.workdir.rglob("*.*") if path.is_file()}
+            trained, _ = site.command(redo)
+            assert before.items() <= stored_records(site.workdir).items()
+
+            def work(run):
+                return run.lasting_name(site.params), site.params.epochs, site.environment["driver"]
+
+            runs = plan.plan(site.params, site.devices)
+            assert trained == [run["name"] for run in dry["runs"]]
+            assert trained == [run.name for run in runs if redo or work(run) not in made]
+            made.update(map(work, runs))
+            shown = {entry.id for entry in read_folder(site.folder).entries if entry.standing == "current"}
+            assert shown == {read(path)["id"] for path in site.folder.glob("results_*.json")}
+
+
+def test_a_copied_folder_goes_on_by_itself(site, tmp_path):
+    site.command()
+    original = {path: path.read_bytes() for path in site.workdir.rglob("*") if path.is_file()}
+    copy = Site(Path(shutil.copytree(site.workdir, tmp_path / "copy")))
+    assert copy.command()[0] == [] and copy.command(redo=True)[0] == [NAME]
+    assert original == {path: path.read_bytes() for path in site.workdir.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
     ("disturbed", "launches"), [([False], 0), ([True, False], 1), ([True, True, False], 2), ([True] * 9, 2)]
 )
-def test_a_disturbed_run_is_timed_again_until_quiet_or_out_of_tries(bench, monkeypatch, disturbed, launches):
+def test_a_disturbed_run_is_timed_again_until_quiet_or_out_of_tries(site, monkeypatch, disturbed, launches):
     signs = iter(["steal time"] * found for found in disturbed)
-    monkeypatch.setattr(retime, "_time_again", lambda *given: bench.retimed(given[-1], next(signs)) or True)
+    monkeypatch.setattr(retime, "_time_again", lambda *_: site.retime(NAME, next(signs)) or True)
     monkeypatch.setattr(retime, "interference_now", lambda *_: ["never quiet"])
-    bench.set(quiet_wait_s=0.01)
-    bench.train(signs=next(signs))
-    before = read(bench.folder / RECORD)
+    site.set(quiet_wait_s=0.01)
+    site.command(signs=next(signs))
     for _ in range(2):  # the bound holds across commands
-        retime.retime(bench.params, plan.plan(bench.params, bench.devices()))
-    assert len(bench.reported()) == 1 + launches and read(bench.folder / RECORD) == before
+        site.begin()
+        retime.retime(site.params, plan.plan(site.params, site.devices))
+    assert site.reported() == [RUN] + launches * [RETIMING]
 
 
-def test_the_last_releases_notebook_is_not_asked_to_time_a_run_again(bench, capsys, monkeypatch):
+def test_the_last_releases_notebook_is_not_asked_to_time_a_run_again(site, capsys, monkeypatch):
     """It would train, and replace the run's record."""
     monkeypatch.setattr(launch, "prepared_data", lambda _: SimpleNamespace(folder="data"))
     save(released())
-    bench.set(quiet_wait_s=0)
-    bench.train(signs=["steal time"])
-    retime.retime(bench.params, plan.plan(bench.params, bench.devices()))
-    assert "has no parameter budget_s" in capsys.readouterr().err and len(bench.reported()) == 1
+    site.set(quiet_wait_s=0)
+    site.command(signs=["steal time"])
+    retime.retime(site.params, plan.plan(site.params, site.devices))
+    assert "has no parameter budget_s" in capsys.readouterr().err and site.reported() == [RUN]
 
 
-def test_undoing_a_change_also_brings_back_runs_that_the_command_does_not_list(bench):
-    for epochs, seeds in ((1, [1, 2]), (2, [1]), (1, [1])):
-        bench.set(epochs=epochs, seeds=seeds)
-        said = bench.command()[1]
-    assert "does not list: cpu_reference_seed2" in said and len(bench.reported()) == 2
+def test_a_dry_run_gives_the_reason(site, monkeypatch):
+    monkeypatch.setattr(forecast, "_prepared", lambda _: site.dataset)
+    monkeypatch.setattr(forecast, "_size", lambda *_: None)
+    site.command()
+    dry = forecast.Forecast(site.params.changed(epochs=9), ["report"], site.devices, False, "")
+    assert f"Would do {NAME} again: epochs changed from 5 to 9." in dry.describe(lists_names=True)
+    assert json.loads(json.dumps(dry.as_json()))["again"] == {NAME: "epochs changed from 5 to 9"}

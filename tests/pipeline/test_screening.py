@@ -23,7 +23,6 @@ from segbench_lib.files import write_json
 from segbench_lib.pipeline import commands, discovery, screen
 from segbench_lib.pipeline.discovery import FoundDevice
 from segbench_lib.pipeline.forecast import Forecast
-from segbench_lib.records.cache import screen_key
 
 H100 = "NVIDIA H100 80GB HBM3"
 FOUND = FoundDevice(torch="2.13.0")
@@ -94,8 +93,11 @@ def paper(monkeypatch, tmp_path):
             raise OutOfTime("spent")
         name = f"{parameters['device']}_{parameters['recipe']}"
         world.launched.append(name)
-        record = made_up.change(launches(Card(H100, 100, seeds=1))[0], {"timing.total_s": took_s - 5})
-        (world.folder / f"screen_{name}_{parameters['number']}.json").write_text(json.dumps(record))
+        changes = {"timing.total_s": took_s - 5, "run.device": parameters["device"], "run.seed": parameters["number"]}
+        card = Card(H100, 100, seeds=1, recipe=parameters["recipe"], changes=changes)
+        write_json(
+            world.folder / f"screen_{name}_{parameters['number']}.json", launches(card, seed=len(world.launched))[0]
+        )
 
     def render(_settings):
         world.at_s += world.render_s
@@ -140,17 +142,17 @@ def test_a_settled_screening_stops_and_a_second_adds_to_it_unless_redone(paper):
     paper.run(lambda _: 50, lambda *_: True)
     assert (paper.folder / "screen_cuda_tuned_6.json").exists()
     paper.run(lambda _: 50, lambda *_: True, redo=True)
-    assert [len(list(paper.folder.glob(f"{place}screen_*.json"))) for place in ("", "superseded/*/")] == [6, 12]
+    assert [len(list(paper.folder.glob(f"{place}screen_*.json"))) for place in ("", "records/*.")] == [6, 12]
+    assert len(analysis.load("full", paper.folder.parent.parent).results) == 6
 
 
 @pytest.mark.parametrize("has_runs", [False, True])
 def test_a_redone_screening_times_the_candidates_again_unless_runs_rest_on_them(paper, has_runs):
     paper.run(lambda _: 50, lambda *_: True)
-    write_json(kept := paper.folder / "checkpoints" / "candidates-cuda-0.json", [])
     if has_runs:
         write_json(paper.folder / "results_cuda_tuned_seed1.json", {})
     paper.run(lambda _: 50, lambda *_: True, redo=True)
-    assert kept.exists() == has_runs
+    assert ("autotuning cuda" in read(paper.folder / "plan.json")["redone"]) != has_runs
 
 
 def test_an_endless_compilation_is_left_out_in_time_and_by_name(paper):
@@ -303,7 +305,7 @@ def screened(workdir, recipe="tuned", **changes):
     """100 samples a second in training and 400 in scoring, with 16 of 80 GiB, at the study's batch of 32."""
     planning = {"fixed_s": 60, "scoring_samples_per_s": 400, "checkpoint_s": 1}
     changes = {"planning": planning, "inference": [], "timing.train_samples_per_s": 100} | changes
-    changes |= {"run.key": screen_key(params.load("full")), "timing.parts_s.setup": 0}
+    changes |= {"timing.parts_s.setup": 0}
     return save(workdir, launches(Card(H100, 100, seeds=1, recipe=recipe, changes=changes)))
 
 
@@ -324,7 +326,7 @@ def test_the_full_run_is_priced_by_hand_without_its_download(tmp_path):
 def test_a_run_that_compiles_is_foretold_from_the_launch_with_an_empty_cache(tmp_path, compiler, start_s):
     for fixed_s in (200, 20, 30):
         planning = {"fixed_s": fixed_s, "scoring_samples_per_s": 400, "checkpoint_s": 1}
-        screened(tmp_path, **{"planning": planning, "recipe.compiler": compiler})
+        screened(tmp_path, **{"planning": planning, "recipe.compiler": compiler, "timing.total_s": fixed_s})
     run_s = start_s + 20 * (101.8 + 5.45 + 1) + 2 * 5.45 + 61 * 0.32
     assert foretell(tmp_path)["runs"][0]["forecast_s"] == pytest.approx(run_s)
 
@@ -351,7 +353,6 @@ def test_a_batch_past_the_cards_memory_is_warned_of_with_its_remedy(tmp_path):
 
 
 def test_a_sweep_and_a_search_by_hand(tmp_path, monkeypatch):
-    monkeypatch.setattr("segbench_lib.pipeline.reruns.invalidate_sweep", lambda *_: None)
     screened(screened(tmp_path), "reference")
     sweep = {"sweep.parts": "batch", "sweep.batch_sizes": "64", "sweep.repeats": 2}
     # Two recipes, twice: five steps of 0.64 s, and five queries of 0.16 s.

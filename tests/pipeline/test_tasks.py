@@ -12,6 +12,7 @@ from segbench_lib.errors import Diverged, InputError, RunError
 from segbench_lib.files import write_json
 from segbench_lib.pipeline import executor
 from segbench_lib.pipeline.discovery import FoundDevice
+from segbench_lib.pipeline.environments import OWN_PYTHON
 from segbench_lib.pipeline.kernel import execute
 from segbench_lib.pipeline.tasks import Task, list_tasks
 
@@ -93,5 +94,5 @@ def test_a_kernel_that_starts_ahead_has_imported_torch_unless_a_step_was_edited(
     steps = [cell for cell in notebook["cells"] if "step" in cell["metadata"].get("tags", [])]
     steps[0]["source"] = "import sys\nassert 'torch._dynamo' in sys.modules"
     write_json(tmp_path / "notebooks" / "02_train.ipynb", notebook | {"cells": steps[:1]})
-    execute("02_train.ipynb", tmp_path / "out.ipynb", {}, [], kernel=kernel)
+    execute("02_train.ipynb", tmp_path / "out.ipynb", {}, OWN_PYTHON, kernel=kernel)
     assert not kernel.manager.has_kernel and task.start_kernel(settings) is None

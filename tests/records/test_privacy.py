@@ -17,24 +17,25 @@ from helpers import FORMATS, ROOT, read, segbench, write_pairs
 from segbench_lib import InputError, params
 from segbench_lib.params.saved import save_settings
 from segbench_lib.pipeline.discovery import FoundDevice
-from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.environments import python_for
 from segbench_lib.pipeline.tasks import list_tasks
+from segbench_lib.records.folder import read_folder
 from segbench_lib.records.redact import Scrubber
 from segbench_lib.records.schema import Failure
-from segbench_lib.records.store import read_folder
 from segbench_lib.remote import slurm
 
-TOKENS = ["hunter2", "c0rrect-horse", "battery-staple", "from-the-shell"]
+TOKENS = ["hunter2", "c0rrect-horse", "battery-staple", "from-the-shell", "out-of-a-file"]
 ENVIRONMENT = {
     "python": sys.executable,
     "variables": {"HF_TOKEN": TOKENS[0], "PLAIN": TOKENS[1], "PASSED_ON": "$OUTER_KEY", "BACKEND": "inductor"},
-    "setup": [f"export API_KEY='{TOKENS[2]}'"],
+    "setup": [f"export API_KEY='{TOKENS[2]}'", 'export HUB_TOKEN="$(cat token.txt 2>/dev/null)"'],
 }
 MODEL = """
 import os, sys, torch
 
 def _told():
-    return " ".join([*map(os.environ.get, ["HF_TOKEN", "PLAIN", "API_KEY", "PASSED_ON"]), os.getcwd(), __file__])
+    names = ["HF_TOKEN", "PLAIN", "API_KEY", "PASSED_ON", "HUB_TOKEN"]
+    return " ".join([*map(os.environ.get, names), os.getcwd(), __file__])
 
 def chatty(classes):
     print("chatty:", _told())
@@ -76,6 +77,7 @@ def test_a_command_hands_its_tokens_to_the_kernels_and_to_nobody_else(tmp_path):
     project, work = tmp_path / "Mallory's project", tmp_path / "Mallory Q" / "work"
     data = write_pairs(tmp_path / "Mallory frames" / "streets")
     project.mkdir()
+    (project / "token.txt").write_text(TOKENS[4])
     (project / "nets.py").write_text(MODEL)
     (project / "classes.csv").write_text("id,name\n0,road\n1,car\n2,sky\n")
     profile = {"extends": "smoke", "environments": {"cpu": ENVIRONMENT}, "recipes": "reference", "epochs": 1}
@@ -83,12 +85,12 @@ def test_a_command_hands_its_tokens_to_the_kernels_and_to_nobody_else(tmp_path):
     (project / "mine.yaml").write_text(json.dumps(profile | {"classes": str(project / "classes.csv")}))
     where = ["--profile", "mine.yaml", "--workdir", work, "--data", data]
     done = segbench("report", *where, expect=1, cwd=project, OUTER_KEY=TOKENS[3], PYTHONPATH=str(ROOT))
-    assert (project / "seen.txt").read_text().split()[:4] == TOKENS
+    assert (project / "seen.txt").read_text().split()[:5] == TOKENS
     assert "chatty: <secret>" in done.stdout and not [token for token in TOKENS if token in done.stdout + done.stderr]
     assert not holders(work, TOKENS)
     assert [path.stat().st_mode & 0o077 for path in work.glob("executed/.private/*")] == [0]
     # These say where the data lies, so that the next command finds it.
-    needed = {"params_report.yaml", "dataset.json", "keys.json"}
+    needed = {"params_report.yaml", "dataset.json", "plan.json"}
     for part in ("report", "executed/mine"):
         assert {name for name, _ in holders(work / part, ["Mallory", str(ROOT)])} <= needed
     assert "no room in" in texts(work / "report" / "report.html")
@@ -109,8 +111,33 @@ def test_saved_settings_give_the_environments_back_to_their_owner_alone(saved, t
     assert variables == ENVIRONMENT["variables"] | {"MORE": "1"}
     shutil.rmtree(tmp_path / "executed" / ".private")
     with pytest.raises(InputError, match="environments_file=none"):
-        python_command(params.load(path), "cpu")  # the settings still open, but nothing runs in the wrong Python
-    assert python_command(params.load(path, {"environments_file": None}), "cpu") == [sys.executable]
+        python_for(params.load(path), "cpu")  # the settings still open, but nothing runs in the wrong Python
+    assert python_for(params.load(path, {"environments_file": None}), "cpu").command == [sys.executable]
+
+
+def test_no_variable_or_set_up_line_is_on_a_command_line(saved):
+    python = python_for(saved, "cpu")
+    assert not [word for word in (*TOKENS, "HF_TOKEN", "inductor") if word in " ".join(python.command)]
+    code = "import os; print(os.environ['HF_TOKEN'], [name for name in os.environ if name.startswith('SEGBENCH_SET')])"
+    printed = subprocess.check_output([*python.command, "-c", code], env=os.environ | python.variables, text=True)
+    assert printed == f"{TOKENS[0]} []\n"
+
+
+def test_a_copied_folders_saved_profiles_work_on_the_copy(saved, tmp_path):
+    (tmp_path / "prices.yaml").write_text("cards: []")
+    save_settings(saved.changed(hardware_table=str(tmp_path / "prices.yaml")), "report")
+    (saved.results_folder / "tuned.yaml").write_text("name: smoke-tuned")
+    (saved.results_folder / ".lock").touch()
+    copy = tmp_path.with_name(f"{tmp_path.name}-copy")
+    shutil.copytree(tmp_path, copy)
+    shutil.rmtree(tmp_path)
+    folder = (copy / "executed/smoke").rename(copy / "executed/renamed")
+    found = params.load(folder / "params_report.yaml")
+    assert (found.results_folder, found.hardware_table) == (folder, str(copy / "prices.yaml"))
+    assert found.environments == saved.environments
+    assert params.load(folder / "tuned.yaml").results_folder == copy / "executed/renamed-tuned"
+    with pytest.raises(InputError, match="would work on the original"):
+        params.load(folder.rename(copy / "stray") / "params_report.yaml")
 
 
 def test_a_jobs_files_hold_no_token_and_a_requeued_job_still_has_them(saved, tmp_path, monkeypatch):
@@ -149,6 +176,9 @@ def test_a_failure_that_the_first_release_recorded_is_scrubbed_when_read(tmp_pat
         ("saved /my work/executed/a.json in '/my work'", "saved ./executed/a.json in '.'"),
         ("/my work/mallory/a", "<path>"),
         ("https://me:pw@host/a/b?token=abc&x=1", "https://<secret>@host/a/b?<secret>&x=1"),
+        ("401 for Authorization: Bearer abc123def.", "401 for Authorization: Bearer <secret>."),
+        ("with hf_AbCdEfGhIjKlMnOpQr and api_key='x9y8z7w6'", "with <secret> and api_key='<secret>'"),
+        ("the bearer of news; token: missing; hf_hub_download_from_the_cache", None),
         ("12 it/s, 70/15/15, [1/3], a / b, inductor, kaggle:a/b, <b>x</b><br/>", None),
         ('<img src="data:image/jpeg;base64,/9j/4A+/AA/Q">', None),
     ],

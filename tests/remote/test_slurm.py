@@ -12,8 +12,9 @@ from helpers import read
 from segbench_lib import InputError, RunError, params
 from segbench_lib.files import locked
 from segbench_lib.pipeline.discovery import FoundDevice
-from segbench_lib.pipeline.environments import python_command
+from segbench_lib.pipeline.environments import python_for
 from segbench_lib.pipeline.tasks import list_tasks
+from segbench_lib.records.folder import read_folder
 from segbench_lib.remote import slurm
 from segbench_lib.remote.sbatch import job_resources
 
@@ -134,8 +135,9 @@ def test_waiting_sees_hidden_partitions_and_spares_the_controller(submit, monkey
 def test_a_setup_script_sees_no_arguments_and_cannot_lose_ours(tmp_path):
     (tmp_path / "activate").write_text('export SEEN="$#"; set -- other')
     settings = params.load("smoke", {"environments": {"cpu": {"setup": "source ./activate", "python": "sh"}}}, tmp_path)
-    command = [*python_command(settings, "cpu"), "-c", "echo $SEEN $0", "ours"]
-    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "0 ours\n"
+    python = python_for(settings, "cpu")
+    command = [*python.command, "-c", "echo $SEEN $0", "ours"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True, env=os.environ | python.variables) == "0 ours\n"
 
 
 def test_a_file_system_without_locks_is_named(tmp_path, monkeypatch):
@@ -167,14 +169,15 @@ def test_from_submission_to_report_through_a_requeue_and_a_failed_job(here, tmp_
     assert (said.count("done"), said.count("FAILED")) == (3, 1)
 
     # Only a job can see the node's driver, so --redo is how a cluster's history is made.
-    path = folder / "results_unet_cpu_tuned_seed1.json"
     record["environment"]["host_cpu"] = "an earlier node"
-    path.write_text(json.dumps(record))
+    for path in folder.rglob("*results_unet_cpu_tuned_seed1.json"):
+        path.write_text(json.dumps(record))
     alone = [*where, "--set=compare_models=null", "--set=cluster.wait=true", "--set=machine=lab"]
     assert "Submitted 2 jobs" in here("report", *alone).stdout
     assert "Submitted 3 jobs" in here("report", *alone, "--redo").stdout
-    earlier = read(next(folder.glob("baseline/*/results_cpu_tuned_seed1.json")))
-    assert earlier["history"] == record["history"] != read(folder / "results_cpu_tuned_seed1.json")["history"]
+    entries = read_folder(folder).entries
+    assert [entry.id for entry in entries if entry.standing == "baseline"] == [record["id"]]
+    assert [entry.machine for entry in entries if entry.purpose == "Result"] == ["lab", "lab"]
 
 
 @needs_slurm

@@ -51,7 +51,10 @@ def report(tmp_path_factory):
     for name in ("sweep_cpu.json", "tuning.json"):
         shutil.copy(FORMATS / name, folder)
     (folder / "results_cut.json").write_text('{"format": 1, "run"')
-    (workdir / "prices.yaml").write_text("machines: {lab: {usd_per_hour: 1}, another-price: {usd_per_hour: 2}}")
+    (workdir / "prices.yaml").write_text(
+        "machines: {lab: {usd_per_hour: 1}, another-price: {usd_per_hour: 2}}\n"
+        "cards: [{name: A100, match: A100, usd_per_hour: 2.5, price_date: 2026, price_source: 'by hunter2'}]"
+    )
     settings = {"data": "/home/someone/carla", "speed_margin": 0.3, "hardware_table": str(workdir / "prices.yaml")}
     settings["environments"] = {"cuda": {"variables": {"TOKEN": "hunter2"}}}
     (folder / "params_report.yaml").write_text(json.dumps(settings))
@@ -131,8 +134,7 @@ def test_a_browser_finds_no_request_error_or_overflow(report):
 
 def test_a_reviewer_who_imports_the_report_gets_its_verdicts_and_none_of_its_secrets(report, tmp_path):
     import_files([report / "report.html"] * 2, params.load("quick", {}, tmp_path))
-    rules = params.load(tmp_path / "executed" / "quick" / "params_report.yaml")
-    evidence = analysis.load("quick", tmp_path, rules.target_miou, rules.hardware_table, rules.speed_margin)
+    evidence = analysis.load("quick", tmp_path)
     theirs = read(report / "quick" / "verdicts.json")
     page = analysis.summary(evidence, analysis.table([{"no": "chart"}], "decision"))
     assert json.loads(dict(page.files)["verdicts.json"]) == theirs
@@ -144,8 +146,8 @@ def test_a_reviewer_who_imports_the_report_gets_its_verdicts_and_none_of_its_sec
 
 def test_a_reviewers_folder_can_be_moved(report, tmp_path):
     import_files([report / "report.html"], params.load("quick", {}, tmp_path / "here"))
-    moved = (tmp_path / "here").rename(tmp_path / "there") / "executed" / "quick"
-    assert params.load(moved / "params_report.yaml").hardware_table == str(moved / "imported" / "hardware.yaml")
+    evidence = analysis.load("quick", (tmp_path / "here").rename(tmp_path / "there"))
+    assert set(evidence.results.usd_per_hour) == {1, 2.5} and evidence.rules.speed_margin == 0.3
 
 
 @pytest.mark.parametrize(("name", "message"), [("report.pdf", "Import the report's HTML"), (".", "mean.*report.html")])
@@ -161,8 +163,8 @@ def test_a_strangers_report_brings_no_commands_and_no_paths(tmp_path):
         bundle.writestr("hardware.yaml", "cards: []")
         bundle.writestr("records/../../../out.json", json.dumps(one_record()))
     import_files([tmp_path / "evidence.zip"], params.load("quick", {}, tmp_path / "work"))
-    assert "touch" not in (tmp_path / "work" / "executed" / "quick" / "params_report.yaml").read_text()
-    assert [path.parent.name for path in tmp_path.rglob("*.json")] == ["imported"]
+    assert "touch" not in "".join(path.read_text() for path in tmp_path.rglob("*.yaml"))
+    assert all(path.is_relative_to(tmp_path / "work/executed/quick/imported") for path in tmp_path.rglob("*.json"))
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,14 @@ def found(tmp_path_factory):
     made_up.write(workdir, [*made[3:6], change(exact(A100, "tuned", 9, 1), {"params.epochs": 9})], "upgrade")
     (workdir / "executed" / "quick" / "sweep_cpu.json").write_text(json.dumps(sweep()))
     sections = "summary discussion setup checks quality training_speed inference_speed memory energy_and_cost sweep"
-    evidence, upgrade = analysis.load("quick", workdir), analysis.load("upgrade", workdir)
+    card = {"name": A100, "match": "A100", "usd_per_hour": 2.5, "peak_tflops": {"bf16": 312}}
+    card |= {"price_date": "2026-05-07", "price_source": "a quote"}
+    gaudi = {"name": "Gaudi", "match": ["GAUDI2", "Gaudi 2"], "peak_tflops": {"bf16": 432}}
+    (workdir / "prices.yaml").write_text(json.dumps({"cards": [card, gaudi]}))
+    evidence, upgrade = (
+        analysis.load("quick", workdir, None, workdir / "prices.yaml"),
+        analysis.load("upgrade", workdir),
+    )
     with pytest.MonkeyPatch.context() as patch:  # saving figures is slow, and the rendered report tests it
         patch.setattr(figures, "figure", lambda *_: markup.Html())
         parts = [getattr(analysis, name)(evidence) for name in (*sections.split(), "published", "appendix")]
@@ -193,7 +200,7 @@ EXPECTED = {
         "Mean clock (MHz)": 1398.5, "Throttled (% of readings)": 25, "Runs": 3}),
     "cost": (2, {"Run": PAIR, "USD a card-hour": 2.5, "To the target (USD)": 44 * 5 / 3600,
         "A million inferences (USD)": 1e6 / 450 / 3600 * 2.5,
-        "Price date and source": "2026-05-07, Modal, as listed by techbytes.app; list price",
+        "Price date and source": "2026-05-07, a quote; the card's price",
         "A million trained (USD)": 1e6 / 180 / 3600 * 5, "Runs": 3}),
     "break-even": (0, {"This": GAUDI, "Against": REFERENCE, "Unit": "USD, against 2.50", "To the target": 5,
         SPREAD: "5.00 to 5.00", "Inference": 5, f"{SPREAD} ": "4.03 to 6.21", "Training": 5,

@@ -13,9 +13,10 @@ from torch._inductor.exc import TritonMissing
 
 from segbench_lib import InputError, RunError, params
 from segbench_lib.errors import DeviceLost, OutOfMemory
-from segbench_lib.files import write_json
+from segbench_lib.files import digest, write_json
 from segbench_lib.models import build_model
 from segbench_lib.records.schema import Candidate, Load, Recipe
+from segbench_lib.records.stamp import Stamp
 from segbench_lib.training import autotune, loaders
 from segbench_lib.training.distributed import ProcessGroup
 from segbench_lib.training.failures import explained
@@ -50,13 +51,23 @@ def search(cpu, generated, tmp_path, monkeypatch):
         run.tried = []
         settings = params.load("smoke", {"compile": "auto", "autotune": "auto", **overrides}, tmp_path)
         network = network or build_model("unet", 3, 2)
-        return autotune.Autotuner(cpu, ProcessGroup(), network, generated, settings, None).run("0" * 16)
+        return autotune.Autotuner(cpu, ProcessGroup(), network, generated, settings, run.parity).run(
+            Stamp(settings, "train", "cpu")
+        )
 
     run.errors = {}
+    run.parity = SimpleNamespace(obstacle=None)
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     monkeypatch.setattr(autotune.Autotuner, "_measure", measure)
     monkeypatch.setattr(autotune.Autotuner, "_side_by_side", lambda _, timed, fits: timed)
     return run
+
+
+def test_no_candidate_is_chosen_where_parity_could_not_be_checked(search):
+    assert not autotune.fastest(search()).is_stock  # which is kept, and must not be taken up below
+    search.parity.obstacle = "the network raised an error"
+    found = search()
+    assert {one.problem for one in found} == {"parity not checked"} and autotune.fastest(found).is_stock
 
 
 def test_autotuning_is_the_default_everywhere():
@@ -72,8 +83,10 @@ def test_the_choice_is_kept_for_the_machine_and_the_shape(search, cpu, monkeypat
     assert search() and search.tried
 
 
-def test_the_first_releases_choice_holds_for_its_other_seeds(search, tmp_path):
-    path = tmp_path / "executed" / "smoke" / "checkpoints" / f"candidates-cpu-{'0' * 16}.json"
+def test_the_first_releases_choice_holds_for_its_other_seeds(search, cpu, tmp_path):
+    key = Stamp(params.load("smoke", {"compile": "auto", "autotune": "auto"}, tmp_path), "train", "cpu").key
+    ending = digest(key, 1, cpu.hardware, str(torch.__version__))
+    path = tmp_path / "executed" / "smoke" / "checkpoints" / f"candidates-cpu-{ending}.json"
     write_json(path, [{"recipe": {"label": "old"}, "step_ms": 1, "inference_ms": 1}])
     assert autotune.fastest(search()).label == "old" and not search.tried
 
@@ -227,8 +240,10 @@ def test_a_cpus_choice_rests_on_its_candidates_side_by_side(cpu, generated, tmp_
     monkeypatch.setattr(cpu, "precisions", ("fp32",))
     network, settings = build_model("unet", 3, 2), params.load("smoke", {"compile": "off"}, tmp_path)
     for _ in range(2):  # the second reads what the first kept
-        parity = lambda one: SimpleNamespace(passed=one.channels_last)  # noqa: E731
-        found = autotune.Autotuner(cpu, ProcessGroup(), network, generated, settings, parity).run("0")
+        parity = SimpleNamespace(measure=lambda one: SimpleNamespace(passed=one.channels_last), obstacle=None)
+        found = autotune.Autotuner(cpu, ProcessGroup(), network, generated, settings, parity).run(
+            Stamp(settings, "train", "cpu")
+        )
         assert [ms for one in found for ms in (one.step_ms, one.inference_ms)] == pytest.approx(
             [9, 2, None, None, 10, 3]
         )

@@ -17,7 +17,7 @@ def host(tmp_path, monkeypatch):
 
     def write(at_s, cores, ours=0, waited=0, sibling=0, others=0, stolen=0, throttled=0, cgroup=2):
         idle = at_s * cores - ours - sibling - others - stolen
-        row = f"0 0 0 {round(100 * idle / cores)} 0 0 0 {round(100 * stolen / cores)} 0 0"
+        row = f"1 0 0 {round(100 * idle / cores)} 0 0 0 {round(100 * stolen / cores)} 0 0"
         files = {
             "proc/stat": "".join(f"cpu{core} {row}\n" for core in range(cores)),
             f"proc/{os.getpid()}/task/1/schedstat": f"{int(ours * 1e9)} {int(waited * 1e9)} 5",
@@ -92,6 +92,17 @@ def test_a_worker_that_starts_meanwhile_is_no_interference(host, monkeypatch):
 def test_without_counters_nothing_is_claimed(tmp_path, monkeypatch):
     monkeypatch.setattr(interference, "_ROOT", tmp_path)
     assert interference.InterferenceWatch().stop().model_dump(exclude_none=True) == {"signs": []}
+
+
+def test_counters_that_stay_at_zero_as_under_gvisor_claim_nothing(host, tmp_path, monkeypatch):
+    host()
+    (tmp_path / "proc/stat").write_text("cpu0 0 0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0 0 0\n")
+    (tmp_path / f"proc/{os.getpid()}/task/1/schedstat").write_text("0 0 0")
+    watch = interference.InterferenceWatch()
+    monkeypatch.setattr(time, "monotonic", lambda: 10)
+    assert watch.stop(card_processes=0).disturbed is None
+    host(ours=19)
+    assert watched().disturbed is False
 
 
 @pytest.mark.skipif(not interference._text("proc/self/schedstat"), reason="this kernel has no scheduler statistics")

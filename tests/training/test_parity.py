@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from segbench_lib import params
 from segbench_lib.models import build_model
-from segbench_lib.training.parity import ParityCheck, _least_counted_error
+from segbench_lib.training.parity import DeviceParity, ParityCheck, _least_counted_error
 
 
 class DropPath(nn.Module):
@@ -86,7 +86,7 @@ def test_a_compiled_network_with_chance_is_checked_as_compiled(cpu):
 
 
 def test_chance_that_cannot_be_taken_out_is_no_accusation():
-    assert ParityCheck.if_possible(Chancy(lambda net, x: F.gumbel_softmax(x)), 5) is None
+    assert DeviceParity(None, Chancy(lambda net, x: F.gumbel_softmax(x)), 5).obstacle
 
 
 @pytest.mark.parametrize("stale", ["weights", "crops"])
@@ -162,7 +162,7 @@ def test_gradients_that_overflow_the_first_scale_of_fp16_are_measured_at_a_small
 
 
 def test_a_network_of_one_size_is_not_measured_whatever_it_raises():
-    assert ParityCheck.if_possible(Chancy(lambda net, x: x[..., torch.arange(12)]), 5) is None
+    assert DeviceParity(None, Chancy(lambda net, x: x[..., torch.arange(12)]), 5).obstacle
 
 
 def test_the_runs_own_loss_is_checked(cpu, monkeypatch):

@@ -9,7 +9,7 @@ from segbench_lib.records.schema import Load
 from segbench_lib.training.monitor import Monitor
 from segbench_lib.training.timing import Clock, Repeats, measure
 
-QUIET = Load(steal_share=0.0)
+QUIET = Load(run_queue_share=0.0)
 BUSY = Load(signs=["steal time"])
 
 

@@ -187,7 +187,7 @@ def test_retiming_keeps_the_run_and_takes_its_identity(cpu, generated, tmp_path)
     result = finish(training.Run(cpu, generated, settings, "tuned", 1))
     with pytest.raises(InputError, match="differs in batch_size"):
         training.Run(cpu, generated, settings.changed(batch_size=2), "tuned", 1, short)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.suffix in (".json", ".pt")}
+    before = {path: path.read_bytes() for name in ("*results_*.json", "*.pt") for path in tmp_path.rglob(name)}
     for _ in range(2):
         finish(training.Run(cpu, generated, settings, "tuned", 1, short))
     launch = read_record(settings.results_folder / "retimed_cpu_tuned_seed1_2.json", Launch)

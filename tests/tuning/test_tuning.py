@@ -132,7 +132,7 @@ def test_a_changed_space_or_dataset_starts_a_new_study(generated, tmp_path):
     first = search(generated.info, tmp_path, **alone)
     narrow = search(generated.info, tmp_path, **alone, **{"tune.space.batch_size": [32]})
     other = search(generated.info.model_copy(update={"fingerprint": "other"}), tmp_path, **alone)
-    assert len({first.key, narrow.key, other.key}) == 3 and len(list(tmp_path.rglob("tuning.json"))) == 3
+    assert len({first.key, narrow.key, other.key}) == 3 and len(list(tmp_path.rglob("records/*.tuning.json"))) == 3
     assert {found.settings["batch_size"] for found in narrow.strategies["grid"].trials} == {32}
 
 
@@ -156,7 +156,7 @@ def test_a_trial_under_way_elsewhere_counts_against_the_budget(tmp_path):
 
 def outcome(record):
     """All but what tells the time."""
-    content = record.model_dump(exclude={"finished_at"})
+    content = record.model_dump(exclude={"finished_at", "id", "batch"})
     for strategy in content["strategies"].values():
         del strategy["device_hours"]
     groups = [content["baseline"], content["default_judged"]]
@@ -219,7 +219,7 @@ def test_finishing_completes_what_was_begun_and_names_the_rest(generated, tmp_pa
     assert "not in the record: random, bayesian" in capsys.readouterr().out
     (tmp_path / "executed/quick/tuned.yaml").unlink()
     assert new_search(Made(generated.info), tmp_path).finish() == record
-    assert (tmp_path / "executed/quick/tuned.yaml").exists() and not list(tmp_path.rglob("superseded"))
+    assert (tmp_path / "executed/quick/tuned.yaml").exists() and len(list(tmp_path.rglob("records/*"))) == 1
 
 
 def test_a_study_of_format_1_is_kept_if_finished_and_taken_up_if_not(generated, tmp_path):
@@ -237,7 +237,7 @@ def test_a_study_of_format_1_is_kept_if_finished_and_taken_up_if_not(generated, 
     shutil.copy(FORMATS / "study/trials/grid-0.json", folder / "trials/bayesian-round1-0.json")
     trials = found.run("bayesian").trials
     assert trials[0].seed == read(FORMATS / "study/trials/grid-0.json")["trial"]["seed"] and 1 < len(trials) <= 26
-    assert found.finish().format == 2
+    assert found.finish().format == 3
 
 
 @pytest.mark.parametrize(("accumulate", "cards"), [(1, [1, 2]), (4, [1])])
@@ -361,7 +361,7 @@ def test_the_real_objective_keeps_the_signs_of_each_whole_epoch(cpu, generated, 
     from segbench_lib import interference, training
 
     readings = iter([["steal time"], [], [], ["run-queue delay"], [], [], [], []])
-    monkeypatch.setattr(interference.InterferenceWatch, "stop", lambda _: Load(signs=next(readings)))
+    monkeypatch.setattr(interference.InterferenceWatch, "stop", lambda _: Load(signs=next(readings), run_queue_share=0))
     objective = training.Objective(cpu, generated, params.load("smoke", {"epochs": 3}))
     seen = [objective.signs for _ in objective({}, 1)]
     assert seen == [["steal time"], [], [], *3 * [["run-queue delay"]]]

@@ -1,10 +1,7 @@
-"""What does and does not change a key."""
+"""What does and does not change a record's inputs."""
 
 import importlib
 import json
-import os
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -13,11 +10,13 @@ from helpers import ROOT, read
 
 from segbench_lib import InputError
 from segbench_lib.cli import main
-from segbench_lib.params import Params, schema
-from segbench_lib.records import cache
-from segbench_lib.records.cache import code_digest, run_key, same_method, sweep_key, tuning_key
-from segbench_lib.records.model_code import OpenedFiles, model_files
-from segbench_lib.records.notebooks import NOTEBOOKS, SWEEP, TRAIN, Notebook
+from segbench_lib.params import Params, schema, sections, tune
+from segbench_lib.params.types import EVERY_STAGE, read_by
+from segbench_lib.pipeline.environments import ask
+from segbench_lib.records import inputs, legacy
+from segbench_lib.records.inputs import changed_surroundings, changed_work, inputs_now, key_of
+from segbench_lib.records.model_code import Watched
+from segbench_lib.records.notebooks import OF_STAGE, SCREEN, TRAIN, Notebook
 
 NET = "import blocks\n\ndef build(classes):\n    return blocks.stack(classes)\n"
 
@@ -34,8 +33,13 @@ def write(name, text):
 
 
 def keys(fingerprint="f", **values):
-    settings = Params(**values)
-    return run_key(settings, fingerprint), sweep_key(settings), tuning_key(settings, fingerprint)
+    """Those of a run, a sweep and a search."""
+    stages = {"train": fingerprint, "sweep": None, "tune": fingerprint}
+    return tuple(key_of(inputs_now(Params(**values), stage, data, Watched())) for stage, data in stages.items())
+
+
+def code_digest(model, stage="train"):
+    return inputs.code_of(inputs_now(Params(model=model), stage, None, Watched()))
 
 
 def cell(source, *tags, id="added"):
@@ -62,11 +66,20 @@ def position(cells, text):
     )
 
 
-def test_keys_are_those_that_the_first_release_gave():
-    """The expected values were printed by that release."""
-    assert keys() == ("ca4441af4c92d286", "174a224a3ea2e792", "4765c0bbcb18730e")
-    assert same_method("afd1ce9ccf097800") == same_method("62e6f46bf15ddb27") == code_digest("unet") == "method 1"
-    assert same_method("aaaa4e3fe8715a26") == "aaaa4e3fe8715a26"
+def test_the_keys_of_earlier_releases_are_worked_out_as_they_did():
+    """The expected values were printed by release 7283155."""
+    found = [legacy.key_and_code(Params(), stage, "f")[0] for stage in ("train", "sweep", "tune")]
+    assert found == ["ca4441af4c92d286", "174a224a3ea2e792", "4765c0bbcb18730e"]
+    assert legacy.same_method("afd1ce9ccf097800") == code_digest("unet") == "method 1"
+    assert legacy.same_method("aaaa4e3fe8715a26") == "aaaa4e3fe8715a26"
+
+
+def test_every_setting_of_training_and_measuring_says_who_reads_it():
+    read = {name for stage in EVERY_STAGE for name in read_by(Params, stage)}
+    assert read >= {*schema.TrainingSettings.model_fields, *schema.MeasuringSettings.model_fields}
+    in_sections = {f"sweep.{name}" for name in sections.SweepSettings.model_fields}
+    in_sections |= {f"tune.{name}" for name in tune.Tune.model_fields}
+    assert in_sections - read == {"sweep.latency_limit_ms", "tune.workers", "tune.strategies"}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +87,11 @@ def test_keys_are_those_that_the_first_release_gave():
     [
         ({"seeds": [7], "devices": "cuda", "machine": "a", "compare_models": "segformer", "retimes": 0}, [0, 0, 0]),
         ({"tune": {"workers": 3, "strategies": "grid"}}, [0, 0, 0]),
+        (
+            {"sweep": {"latency_limit_ms": 5}, "speed_margin": 0.5, "quality_margin": 0.5, "hardware_table": "a"},
+            [0, 0, 0],
+        ),
+        ({"workers": 1}, [1, 1, 1]),
         ({"fingerprint": "g"}, [1, 0, 1]),
         ({"epochs": 9}, [1, 0, 1]),
         ({"batch_size": 2}, [1, 1, 1]),
@@ -88,31 +106,34 @@ def test_each_key_follows_its_own_settings(change, stale):
 
 def test_a_stated_method_makes_its_own_work_stale(monkeypatch):
     before = keys()
-    monkeypatch.setitem(cache.METHODS, SWEEP, 2)
+    monkeypatch.setitem(inputs.METHODS, "sweep", 2)
     assert [old != new for old, new in zip(before, keys(), strict=True)] == [False, True, False]
 
 
-def test_a_later_setting_counts_only_off_its_default_and_a_file_by_its_content(monkeypatch):
-    class Training(schema.TrainingSettings):
-        start_from: str | None = None
-
-    class Later(Params, Training):
-        pass
-
-    def later(**values):
-        return run_key(Later(**values), "f"), sweep_key(Later(**values)), tuning_key(Later(**values), "f")
-
-    before = keys()
-    monkeypatch.setattr(cache, "TrainingSettings", Training)
-    write("a.pt", "1")
-    write("b.pt", "1")
-    write("c.pt", "2")
-    assert later() == later(start_from=None) == before
-    assert later(start_from="a.pt") == later(start_from="b.pt")
-    assert len({*before, *later(start_from="a.pt"), *later(start_from="c.pt")}) == 9
+def test_a_setting_that_a_record_predates_was_at_its_default():
+    before = inputs_now(Params(), "train", "f", Watched())
+    del before.settings["accumulate"]
+    assert not changed_work(before, inputs_now(Params(), "train", "f", Watched()))
+    now = inputs_now(Params(accumulate=2), "train", "f", Watched())
+    assert changed_work(before, now) == ["accumulate changed from 1 to 2"]
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_file_in_a_setting_counts_by_its_content():
+    for name, content in {"a.pt": "1", "b.pt": "1", "c.pt": "2"}.items():
+        write(name, content)
+    assert keys(first_weights="a.pt") == keys(first_weights="b.pt")
+    assert len({*keys(), *keys(first_weights="a.pt"), *keys(first_weights="c.pt")}) == 9
+
+
+def test_a_screening_follows_its_own_notebook():
+    save([*todays(), cell("print(1)", "step")])
+    save([*todays(SCREEN), cell("seconds = 9\nnumber = 2", "parameters")], SCREEN)
+    assert code_digest("unet", "screen") == "method 1"
+    save([*todays(SCREEN), cell("print(1)", "step")], SCREEN)
+    assert "steps" in code_digest("unet", "screen")
+
+
+@pytest.mark.parametrize("name", OF_STAGE.values())
 def test_shipped_notebooks_of_every_release_are_the_same_method(name):
     assert not Notebook(name).is_edited, "run: python scripts/list_steps.py"
     assert not save(released(name), name).is_edited
@@ -187,7 +208,7 @@ PACKAGE = {
             '"""Doc."""\nfrom . import (sizes)\n\n\ndef conv(n):  # why\n  "Doc."\n  return (n*2)\n',
             False,
         ),
-        ("nets/main.py", PACKAGE["nets/main.py"] + "def other(n):\n    import nets.unused\n", False),
+        ("nets/main.py", PACKAGE["nets/main.py"] + "def other(n):\n    import nets.unused\n", True),
         ("nets/main.py", PACKAGE["nets/main.py"] + "if __name__ == '__main__':\n    print(1)\n", False),
         ("nets/unused.py", "a = 2", False),
         ("nets/parts.py", PACKAGE["nets/parts.py"].replace("2", "2.0"), True),
@@ -207,34 +228,49 @@ def test_the_users_model_counts_with_what_it_imports_and_loads(name, text, stale
     assert [old != new for old, new in zip(before, keys(model="nets.main:build"), strict=True)] == [stale] * 3
 
 
-def test_a_function_that_is_looked_up_by_a_computed_name_counts():
-    source = "def build(n):\n    return globals()['net' + str(n)]()\ndef net3():\n    return {}\n"
-    write("net.py", source.format(1))
-    before = code_digest("net:build")
-    write("net.py", source.format(2))
-    assert code_digest("net:build") != before
+WATCHED = """
+import importlib, os, sys, torch
+sys.path.insert(0, 'vendor')
+
+class Net(torch.nn.Conv2d):
+    def forward(self, images):
+        return super().forward(images) * float(open(f"gain{int(self.training)}.txt").read())
+
+def build(classes):
+    importlib.import_module('blo' + 'cks'), importlib.import_module('my' + 'lib')
+    open('log.txt', 'a').write('built'), open('log.txt').read()
+    open(f'../far/w{classes}.ckpt').read(), open('../far/sizes.json').read()
+    net = Net(3, classes, 1)
+    net.weight.data *= float(os.environ['SCALE'])
+    return net
+"""
 
 
-def test_watching_a_build_finds_names_that_are_only_worked_out_then(tmp_path):
-    lines = [
-        "import importlib, os, sys, yaml",
-        "sys.path.insert(0, 'vendor')",
-        "def build():",
-        "    importlib.import_module('blo' + 'cks')",
-        "    open('log.txt', 'a').write('built'), open('log.txt').read()",
-        "    open('sizes.yaml').read(), open(os.environ['WEIGHTS']).read(), open(os.environ['CACHE']).read()",
-        "    raise ValueError",
-    ]
-    write("project/net.py", "\n".join(lines))
-    for name in ("project/vendor/blocks.py", "project/sizes.yaml", "far/w.ckpt", "far/fonts.json"):
-        write(name, "")
-    code = "from segbench_lib.records.model_code import watch_files\n"
-    code += "print(watch_files(lambda: __import__('net').build()).model_dump_json())"
-    variables = {"WEIGHTS": f"{tmp_path}/far/w.ckpt", "CACHE": f"{tmp_path}/far/fonts.json", "PYTHONPATH": str(ROOT)}
-    os.chdir("project")
-    printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables)
-    found = model_files("net:build", OpenedFiles.model_validate_json(printed))
-    assert {path.name for path in found} == {"net.py", "blocks.py", "sizes.yaml", "w.ckpt"}
+def test_a_change_to_the_model_is_seen_wherever_it_lies(tmp_path, monkeypatch):
+    files = ["vendor/blocks.py", "gain0.txt", "gain1.txt", "../far/w7.ckpt", "../far/sizes.json"]
+    files.append("../site-packages/mylib/__init__.py")
+    write("project/net.py", WATCHED)
+    monkeypatch.chdir("project")
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{tmp_path}/site-packages")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    settings = Params(model="net:build")
+
+    def now(content, scale):
+        for name in files:
+            write(name, f"a = {content}" if name.endswith(".py") else content)
+        monkeypatch.setenv("SCALE", scale)
+        watched = ask(settings, "cpu", "models", models=[settings.pick(schema.TrainingSettings)], shape=(7, 32, 32))
+        return inputs_now(settings, "train", "f", Watched(**watched))
+
+    first = now("1", "1")
+    assert now("1", "1") == first and str(tmp_path) not in first.model_dump_json()
+    second = now("2", "3")
+    changes = {text.removeprefix("the model's ") for text in changed_work(first, second)}
+    assert changes == {"file vendor/blocks.py changed", "file w7.ckpt changed"}
+    changes = {text.removeprefix("the model's ") for text in changed_surroundings(first, second)}
+    expected = ["package mylib", "file sizes.json", "file gain0.txt", "file gain1.txt", "first weights", "output"]
+    assert changes == {f"{name} changed" for name in expected}
+    assert "cannot be ruled out" in changed_surroundings(now("1", "no number"), now("1", "no number"))[0]
 
 
 @pytest.mark.parametrize(
@@ -263,6 +299,6 @@ def test_a_scratch_cell_in_the_data_notebook_is_not_run():
 
 def test_a_sweep_depends_on_momentum_only_where_that_changes_the_step(tmp_path):
     def key(optimizer, momentum):
-        return sweep_key(Params(optimizer=optimizer, momentum=momentum, workdir=tmp_path))
+        return keys(optimizer=optimizer, momentum=momentum)[1]
 
     assert key("sgd", 0) != key("sgd", 0.9) == key("sgd", 0.5) and key("adam", 0) == key("adam", 0.9)
