@@ -1,8 +1,9 @@
-"""Processor time and peak memory of rendering 100 made-up records: of the command, and of its kernel.
+"""Processor time and peak memory of rendering made-up records: of the command, and of its kernel.
 
-python benchmarks/render.py
+python benchmarks/render.py [--cards 10] [--seeds 5]      each card has two recipes, so that is 100 records
 """
 
+import argparse
 import contextlib
 import io
 import resource
@@ -15,9 +16,13 @@ from made_up import Card
 from segbench_lib.cli import main
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cards", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
     cards = [
-        Card(f"Card {number}", (200 + 20 * number) * gain, recipe=recipe)
-        for number in range(10)
+        Card(f"Card {number}", (200 + 20 * number) * gain, recipe=recipe, seeds=arguments.seeds)
+        for number in range(arguments.cards)
         for recipe, gain in (("reference", 1), ("tuned", 2))
     ]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
