@@ -9,7 +9,8 @@ from typing import Any
 
 import made_up
 
-from segbench_lib.analysis.evidence import Evidence, is_settled
+from segbench_lib.analysis.evidence import Evidence
+from segbench_lib.analysis.stopping import is_settled
 from segbench_lib.params import Params
 from segbench_lib.params.hardware import HardwareTable
 from segbench_lib.pipeline.screen import LEAST_ROUNDS

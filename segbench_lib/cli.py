@@ -27,7 +27,7 @@ _RUNNING = ("report", "sweep", "tune", "all")
 
 
 def main(argv: list[str] | None = None) -> int:
-    """Run a command. Returns 0 on success, 1 when a stage failed and 2 for refused input."""
+    """Run a command. Returns 0 on success, 1 when a stage failed, 2 for refused input and 3 for a regression."""
     arguments = _parser().parse_args(argv)
     with contextlib.suppress(ValueError):  # not the main thread
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinding ends the kernel
@@ -54,12 +54,14 @@ def _run(arguments: argparse.Namespace) -> int:
 
     params = _settings(arguments)
     stages = ["report", "sweep", "tune"] if arguments.command == "all" else [arguments.command]
-    request = commands.Request(params, stages, arguments.redo, _same_options(arguments), slurm.refuse_if_queued)
+    request = commands.Request(params, stages, arguments.redo, _same_options(arguments, params), slurm.refuse_if_queued)
     if arguments.dry_run:
         return commands.dry_run(request, arguments.json)
     if arguments.json:
         raise InputError("--json goes with --dry-run. A real run writes its figures to report/<profile>/.")
-    return commands.run(request, slurm.submit if params.cluster else run_locally)
+    if arguments.fail_if_slower and params.cluster:
+        raise InputError("Slurm jobs end after this command. Then run `segbench render --fail-if-slower`.")
+    return commands.run(request, slurm.submit if params.cluster else run_locally) or _gate(arguments, params)
 
 
 def _screen(arguments: argparse.Namespace) -> int:
@@ -69,15 +71,25 @@ def _screen(arguments: argparse.Namespace) -> int:
 
     given = (arguments.profile, _overrides(arguments), arguments.workdir)
     arguments.profile, params, devices = discovery.choose_screening(*given)
-    request = commands.Request(params, ["screen"], arguments.redo, _same_options(arguments), slurm.refuse_if_queued)
+    request = commands.Request(
+        params, ["screen"], arguments.redo, _same_options(arguments, params), slurm.refuse_if_queued
+    )
     return commands.screen(request, devices, started)
 
 
 def _render(arguments: argparse.Namespace) -> int:
     from segbench_lib.pipeline.render import render
 
-    render(_saved_settings(arguments))
-    return 0
+    params = _saved_settings(arguments)
+    render(params)
+    return _gate(arguments, params)
+
+
+def _gate(arguments: argparse.Namespace, params: "Params") -> int:
+    """Return 3 if --fail-if-slower was given and finds a regression."""
+    from segbench_lib.pipeline.render import is_slower
+
+    return 3 if arguments.fail_if_slower and is_slower(params) else 0
 
 
 def _import(arguments: argparse.Namespace) -> int:
@@ -159,7 +171,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (action, text) in _COMMANDS.items():
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        command.set_defaults(action=action, data=None, devices=None, minutes=None)
+        command.set_defaults(action=action, data=None, devices=None, minutes=None, fail_if_slower=False)
         if name == "init":
             command.add_argument("folder", type=Path, metavar="DIR")
         else:
@@ -190,6 +202,8 @@ def _add_options(command: argparse.ArgumentParser, name: str) -> None:
         add("--redo", action="store_true", help="do finished work again; its records are kept")
         add("--dry-run", action="store_true", help="only list the work, with its time and cost")
         add("--json", action="store_true", help="with --dry-run: print JSON alone")
+    if name in ("report", "all", "render", "import"):
+        add("--fail-if-slower", action="store_true", help="exit with 3 if a machine is surely slower than its baseline")
     if name in (*_RUNNING, "screen", "doctor"):
         add("--devices", metavar="A,B", help="cpu, cuda, cuda:1, rocm, xpu, hpu-eager, hpu-lazy (default: all found)")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="change a setting")
@@ -226,10 +240,12 @@ def _overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     return overrides
 
 
-def _same_options(arguments: argparse.Namespace) -> str:
-    """Return the options that give another command the same settings."""
+def _same_options(arguments: argparse.Namespace, params: "Params") -> str:
+    """Return the options that give another command the same settings. They are printed, perhaps into a log."""
+    from segbench_lib.records.redact import Scrubber
+
     words = []
     for name in ("profile", "devices", "workdir"):
         if getattr(arguments, name):
             words += [f"--{name}", getattr(arguments, name)]
-    return shlex.join(words + [f"--set={pair}" for pair in arguments.set])
+    return Scrubber(params).without_secrets(shlex.join(words + [f"--set={pair}" for pair in arguments.set]))

@@ -7,6 +7,7 @@ import made_up
 from bs4 import BeautifulSoup
 
 from segbench_lib import analysis
+from segbench_lib.report.html import assemble
 
 PRICES = "cards:\n" + "".join(
     f"- {{name: {name}, match: {name}, peak_tflops: {{bf16: 2000}}, usd_per_hour: {usd}, price_date: '2026'}}\n"
@@ -17,6 +18,27 @@ PRICES = "cards:\n" + "".join(
 def load(tmp_path, records, table=PRICES, **named):
     (tmp_path / "hardware.yaml").write_text(table)
     return analysis.load("quick", made_up.write(tmp_path, records), hardware_table=tmp_path / "hardware.yaml", **named)
+
+
+def on(machine, samples_per_s, hardware="Card", changes=None, **more):
+    """A configuration on a named machine."""
+    return made_up.Card(hardware, samples_per_s, changes={"environment.machine": machine} | (changes or {}), **more)
+
+
+def screening(cards, seed=1):
+    made = made_up.records(cards, seed)
+    return [{key: one[key] for key in one if key != "test"} | {"format": 1, "purpose": "screening"} for one in made]
+
+
+def decision(evidence, question):
+    return evidence.advice[0].decision(question)
+
+
+def published(evidence, chart=True):
+    """The first page and its section as a report's body, and as the part that a notebook shows."""
+    part = analysis.summary(evidence, *[] if chart else [analysis.table([{"no": "chart"}], "decision")])
+    output = {"output_type": "execute_result", "data": part._repr_mimebundle_() | {"text/html": part._repr_html_()}}
+    return assemble([{"cell_type": "code", "outputs": [output]}], evidence.folder)[0], part
 
 
 def verdict(evidence, question, table="verdicts"):

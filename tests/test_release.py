@@ -25,11 +25,12 @@ RELEASES = sorted(path.parent.name for path in samples.HERE.glob("*/surface.json
 LAST_RELEASE = "f199d14"
 SECTIONS = "summary setup checks quality training_speed inference_speed memory energy_and_cost sweep tuning"
 SECTIONS += " published discussion appendix"
-# What has been changed on purpose since a release, as docs/formats.md lists it.
+# What has been changed on purpose since a release, as CHANGELOG.md lists it.
 SEARCH_LESS = {"7283155": ["study", "full", "cluster-example"]}
+TO_TARGET = r"(headline|runs): Time to target|time-to-target: (Time|With|Samples)"
 REDEFINED = {
-    "7283155": r"(headline|runs|training-ratios): Time to target|time-to-target: (Time|With|Samples)"
-    r"|sweep-\w+: .*(samples/s|ms|×)|published-memory: Model"
+    "7283155": TO_TARGET + r"|training-ratios: Time to target|sweep-\w+: .*(samples/s|ms|×)|published-memory: Model",
+    "f199d14": TO_TARGET + "|verdicts: Ratio",
 }
 REMOVED = ("retime", "segbench_lib.training.Retiming")  # each has its upgrade step in CHANGELOG.md
 needs_time = pytest.mark.skipif(not os.environ.get("SEGBENCH_TEST_RELEASES"), reason=".ci/releases runs it")

@@ -2,16 +2,20 @@
 
     evidence.py        `load`, which takes these steps in order:
     terms.py           the prices and margins that hold, among the reader's and the imported
-    tables.py          records as DataFrames. A new column starts here
+    tables.py          records as DataFrames. A new column starts here, and groups.py says what it goes with
     configurations.py  which runs are repeats of each other
     best_case.py       how fast a slowed run might have been
     accuracy.py        whose mIoU is too low to win, and the time to a target mIoU
+    divergence.py      the seeds that diverged
     validity.py        the checks that flag a run
     pooling.py         one figure from a configuration's runs, with the intervals of stats.py
     comparisons.py     who is compared with whom
-    verdicts.py        who wins
-    advice.py          what would settle an undecided verdict
-    costs.py           speed ratios, scaling and break-even prices
+    verdicts.py        who wins, from the figures of sides.py and the tests of pairs.py
+    next_steps.py      the command that could settle an undecided verdict
+    money.py           costs and break-even prices, for the machines of machines.py
+    advice.py          one decision for each question: what the first page shows
+
+tuned.py decides on a search, stopping.py ends a screening, and ratios.py has the speed ratios that no verdict rests on.
 
 Notebooks find the report's sections here too, as in `analysis.summary`. So no module here may take one of their names,
 and only this file refers to `segbench_lib.report`.
@@ -30,16 +34,15 @@ if TYPE_CHECKING:
     from segbench_lib.report.sections import (
         appendix,
         checks,
-        discussion,
         energy_and_cost,
         inference_speed,
         memory,
         quality,
         setup,
-        summary,
         training_speed,
     )
     from segbench_lib.report.study import published
+    from segbench_lib.report.summary import discussion, summary
     from segbench_lib.report.sweep import sweep
     from segbench_lib.report.tables import table
     from segbench_lib.report.tuning import tuning
@@ -52,7 +55,7 @@ __all__ = [
 
 # The modules above, from the lightest to the heaviest.
 _MODULES = ["report.live", "report.figures", "analysis.evidence", "report.plots", "report.sections"]
-_MODULES += ["report.study", "report.sweep", "report.tuning"]
+_MODULES += ["report.study", "report.summary", "report.sweep", "report.tuning"]
 
 
 def __getattr__(name: str) -> Any:

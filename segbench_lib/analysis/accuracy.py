@@ -1,10 +1,12 @@
 """Whose mIoU is as good as whose, who may therefore not win, and how long each run took to reach a target mIoU."""
 
 import itertools
+import statistics
 
 import numpy as np
 import pandas as pd
 
+from segbench_lib.analysis.configurations import SAME_RECIPE
 from segbench_lib.analysis.stats import Interval, paired_difference
 from segbench_lib.records.tuning import derived_target
 
@@ -39,12 +41,19 @@ def add_disqualifications(results: pd.DataFrame, gaps: Gaps, margin: float) -> p
         if other not in no_rivals and is_worse(gap, margin):
             deficits[one] = max(deficits[one], -gap.value)
     trails_by = results.entrant.map(deficits).astype(float)
-    barred = np.select([fails_parity, trails_by > 0], ["parity", "lower quality"], "")
+    # A screening knows nothing of quality, so it takes over what the full runs of the same recipe have shown.
+    by_recipe = [results[key] for key in SAME_RECIPE]
+    fails_parity |= results.is_screening & fails_parity.groupby(by_recipe).transform("any")
+    is_lower = (trails_by > 0) | (results.is_screening & (trails_by.groupby(by_recipe).transform("min") > 0))
+    barred = np.select([fails_parity, is_lower], ["parity", "lower quality"], "")
     return results.assign(trails_by=trails_by, barred=barred)
 
 
 def add_targets(results: pd.DataFrame, epochs: pd.DataFrame, given: float | None) -> pd.DataFrame:
-    """Add each experiment's target mIoU, and each run's time to it. The verdict compares `to_targets_s`."""
+    """Add each experiment's target mIoU, and each run's time to it.
+
+    A miss is infinite. Beside each column stands `_at_least`, which charges a miss the whole run, and is pooled.
+    """
     curves = epochs.dropna(subset="val_mean_iou").groupby("record")
     best = results.record.map(curves.val_mean_iou.max()).astype(float)
     # From every recipe: one that set the target alone could never miss it, while its equals could.
@@ -52,34 +61,39 @@ def add_targets(results: pd.DataFrame, epochs: pd.DataFrame, given: float | None
     derived = results.experiment.map(eligible.groupby(results.experiment).agg(derived_target)).astype(float)
     targets = pd.Series(given or derived, results.index).where(best.notna())
     times = [
-        _to_target(curves.get_group(record), target) if target > 0 else [np.nan] * 3
+        _to_target(curves.get_group(record), target) if target > 0 else [np.nan] * 2
         for record, target in zip(results.record, targets, strict=True)
     ]
-    to_target_s, samples, to_targets_s = np.array(times).T
-    return results.assign(
+    seconds, samples = np.array(times).T
+    results = results.assign(
         target_miou=targets,
+        best_val_miou=best,
         is_target_given=bool(given),
-        to_target_s=to_target_s,
-        to_target_samples=samples,
-        to_targets_s=to_targets_s,
-        cold_to_target_s=to_target_s + results.warm_up_s,
-        to_target_usd=to_target_s * results.usd_per_hour / 3600,
         card_hours=results.training_s * results.cards / 3600,
     )
+    spent = {
+        "to_target_s": seconds,
+        "to_target_samples": samples,
+        "cold_to_target_s": seconds + results.warm_up_s,
+        "to_target_usd": seconds * results.usd_per_hour / 3600,
+    }
+    for column, at_least in spent.items():
+        results[f"{column}_at_least"] = at_least
+        results[column] = at_least * np.where(best < targets, np.inf, 1)
+    return results
 
 
 def _to_target(curve: pd.DataFrame, target: float) -> list[float]:
-    """Return the seconds and the samples to the target, and the geometric mean of the seconds to each share of it."""
+    """Return the seconds and the samples to the target, each as the geometric mean over TARGET_SHARES of it."""
     mious = np.r_[0, curve.val_mean_iou]
-    seconds = np.r_[0, curve.elapsed_s]
-    samples = np.r_[0, curve.samples.cumsum()]
 
     def spent_at(level: float, spent: np.ndarray) -> float:
-        """Interpolate between the epochs around the first crossing. Infinite if there is none."""
+        """Interpolate between the epochs around the first crossing. With none, it is the whole run."""
         after = np.argmax(mious >= level)
         around = [after - 1, after]
-        return np.interp(level, mious[around], spent[around]) if after else np.inf
+        return np.interp(level, mious[around], spent[around]) if after else spent[-1]
 
-    # A missed target is charged the whole run, which is the least that it can have cost.
-    to_shares = [min(spent_at(share * target, seconds), seconds[-1]) for share in TARGET_SHARES]
-    return [spent_at(target, seconds), spent_at(target, samples), np.exp(np.log(to_shares).mean())]
+    return [
+        statistics.geometric_mean(spent_at(share * target, spent) for share in TARGET_SHARES)
+        for spent in (np.r_[0, curve.elapsed_s], np.r_[0, curve.samples.cumsum()])
+    ]

@@ -1,93 +1,254 @@
-"""What would settle an undecided verdict. Each function takes a row of a table of verdicts.
+"""From the verdicts to one decision for each question: what to choose, by how much, how sure, and what to do next.
 
-The sentences are here, and not in the report's templates, because `next_step` is a column of verdicts.json.
+The page, the PDF, the terminal and verdicts.json all show an `Advice`. report/wording.py puts it into words.
 """
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
 
-from segbench_lib.units import listing
+from segbench_lib.analysis.comparisons import Judged
+from segbench_lib.analysis.configurations import grouped
+from segbench_lib.analysis.machines import MachineFacts, describe_machines
+from segbench_lib.analysis.money import Market, market, usd_per_year
+from segbench_lib.analysis.next_steps import NOISY, NextStep, next_step
+from segbench_lib.analysis.sides import COSTS, QUESTIONS, SPEEDS
+from segbench_lib.analysis.tables import Row
+from segbench_lib.analysis.verdicts import MOST_LEADERS, QUALITY_DOUBTS, Comparison, Outcome, Verdict
 
-NOISY = ("noise", "one run", "too few seeds")
-SLOWED = ("disturbed", "unsteady", "no step probe")
-# The cheapest cure for each other reason. The braces take the configurations that it concerns.
-STEPS = {
-    "host-bound": "Give {} more workers or a faster host; “make sweep” shows which.",
-    "not tuned": "Run the tuned recipe on {}.",
-    "less tuning": "Run {} again with the same compile and autotune settings as its rival.",
-    "measured differently": "Run {} again with this release (--redo).",
-    "small profile": "Run “make screen” on each card to rank its speed, then “make report PROFILE=full”.",
-    "no price": "Name each machine (setting: machine), and give its price under “machines” in params/hardware.yaml.",
-    "not measured": "Run “make report” for {} in full.",
-    "missed target": "Lower target_miou, or train for more epochs.",
-    "quality may be lower": "Run more seeds, to show whether {} is worse.",
-    "another kind of memory": "Compare two cards.",
-    "lower quality": "Use the recipe that keeps the quality.",
-    **dict.fromkeys(SLOWED, "Run {} again on a quiet, well-cooled machine (--redo)."),
-}
-# Looking after every round gives noise many chances to pass for a lead. So a screening stops for a winner only
-# if it would still win with an interval this many times as wide. benchmarks/stopping.py counts the false ones.
-CAUTION = 2.0
+if TYPE_CHECKING:
+    from segbench_lib.analysis.evidence import Evidence
+
+FIRST_PAGE = ["training_speed", "time_to_target", "training_cost", "latency", "inference_speed", "inference_cost"]
+LESSER_QUESTIONS = ["first_epoch", "memory"]
 
 
-def next_step(verdict: Any) -> str | None:
-    """Say what the cheapest thing is that would decide it."""
-    reason = verdict.blocked_by
-    is_screening = "quality not measured" in verdict.reasons
-    if not reason:
-        return "Run more seeds to show equal quality." if "quality not shown equal" in verdict.reasons else None
-    if reason in NOISY:
-        return _more_runs(verdict.question, verdict.runs_needed, is_screening)
-    step = STEPS.get(reason, "Run “segbench doctor” on {}, and then run it again (--redo).")
-    if reason in SLOWED and is_screening:
-        step = "Screen {} again on a quiet, well-cooled machine."
-    return step.format(concerned(verdict))
+@dataclass
+class Measurement:
+    """A figure behind a decision: that of a machine at its best recipe, or of one recipe."""
+
+    name: str
+    recipe: str
+    entrant: str  # its configuration, by which the report's tables know it
+    value: float
+    low: float
+    high: float
+    flags: list[str]
 
 
-def is_final(verdict: Any, margin: float) -> bool:
-    """Say whether more launches of a screening would leave it as it is."""
-    if verdict.outcome == "undecided":
-        return verdict.blocked_by not in ("one run", "noise", "disturbed", "unsteady")
-    if math.isnan(verdict.ratio) or verdict.against in verdict.leaders:  # no rival is left, or all tie
-        return True
-    return verdict.low * (verdict.low / verdict.ratio) ** (CAUTION - 1) > 1 + margin
+@dataclass
+class Decision:
+    """The answer to one question. Its names are of machines or, where only one ran, of recipes."""
+
+    question: str
+    outcome: Outcome
+    choose: list[str]  # empty while it is undecided
+    ahead: str | None  # the ratio is of this one over `against`, as measured
+    against: str | None
+    ratio: float
+    low: float
+    high: float
+    at_least: float  # the low end of a winner's lead over its rivals' best case
+    doubt: str | None  # why it is undecided
+    reasons: dict[str, list[str]]  # every reason for doubt, with those that it concerns
+    left_out: list[str]
+    source: Literal["runs", "screening", "search"]
+    experiment: str
+    runs: dict[str, int]
+    next_step: NextStep | None
+    scores: list[Measurement]  # the best first
 
 
-def names(verdict: Any, configurations: Iterable[str], last_word: str = "and") -> str:
-    """List configurations by their short labels. A machine is named once where all its recipes are meant."""
-    meant = list(configurations)
-    labels = []
-    for name in meant:
-        setup = verdict.setups[name]
-        recipes = {other for other in verdict.entrants if verdict.setups[other] == setup}
-        is_whole_machine = 1 < len(recipes) < len(verdict.entrants) and recipes <= set(meant)
-        labels.append(setup if is_whole_machine else verdict.labels[name])
-    return listing(dict.fromkeys(labels), last_word)
+@dataclass
+class Advice:
+    """The decisions on one network and dataset, from its full runs and its screening together."""
+
+    experiments: list[str]
+    compares: Literal["machines", "recipes", "nothing"]
+    machines: list[MachineFacts]  # the fastest in training first
+    decisions: list[Decision]
+    quality: Decision | None
+    next_step: NextStep | None = None  # the one that most open decisions wait for
+    images_per_training: float = math.nan  # unknown without a full run
+    lone_scores: dict[str, list[Measurement]] = field(default_factory=dict)  # on the questions that have no rival
+    markets: list[Market] = field(default_factory=list)
+
+    def decision(self, question: str) -> Decision | None:
+        return next((one for one in self.decisions if one.question == question), None)
+
+    def scores(self, question: str) -> list[Measurement]:
+        """Return the figures on a question, the best first. One configuration alone has them too."""
+        decision = self.decision(question)
+        return decision.scores if decision else self.lone_scores.get(question, [])
 
 
-def concerned(verdict: Any) -> str:
-    """List those that its blocking reason concerns. A machine is priced or tuned, not one of its recipes."""
-    meant = [name for name in verdict.entrants if name in verdict.limits[verdict.blocked_by]]
-    if verdict.blocked_by in ("no price", "not tuned"):
-        return listing(dict.fromkeys(verdict.setups[name] for name in meant))
-    return names(verdict, meant)
+def advise(evidence: "Evidence") -> list[Advice]:
+    """Advise on each experiment. The one that compares the most machines comes first."""
+    experiments = grouped(evidence.current_runs, lambda run: run["experiment"])
+    trained = [runs for runs in experiments.values() if not runs[0]["is_screening"]]
+    screened = [runs for runs in experiments.values() if runs[0]["is_screening"]]
+    groups = []
+    for runs in trained:
+        alike = [others for others in screened if others[0]["network"] == runs[0]["network"]]
+        groups.append([runs, *sorted(alike, key=_count_setups, reverse=True)[:1]])
+    groups += [[runs] for runs in screened if not any(runs is others for group in groups for others in group)]
+    advice = [_Adviser(evidence, group).advice() for group in groups]
+    return sorted(advice, key=lambda one: -len(one.machines))
 
 
-def _more_runs(question: str, runs: int | None, is_screening: bool) -> str:
-    """Say how to get the runs that would overcome the noise."""
-    if not runs and question == "quality":
-        return (
-            "Look for a seed that went astray, or train for longer: these seeds vary too much for more of them to "
-            "settle it."
+class _Adviser:
+    """Advises on one experiment's full runs, its screening, or both, in that order."""
+
+    def __init__(self, evidence: "Evidence", experiments: list[list[Row]]):
+        self._evidence = evidence
+        self._experiments = [runs[0]["experiment"] for runs in experiments]
+        self._runs = [run for runs in experiments for run in runs]
+        self._machines = describe_machines(self._runs, evidence.judged_choices)
+        self._is_one_machine = len(self._machines) == 1
+
+    def advice(self) -> Advice:
+        questions = [*FIRST_PAGE, *LESSER_QUESTIONS]
+        if self._is_one_machine:  # its faster recipe is its cheaper one
+            questions = [question for question in questions if question not in COSTS]
+        sources = {question: self._source(question) for question in questions}
+        decisions = [self._decision(judged) for judged in sources.values() if judged]
+        quality = next((one for one in self._judged("quality") if not one.is_screening), None)
+        advice = Advice(
+            experiments=self._experiments,
+            compares="machines" if not self._is_one_machine else "recipes" if decisions else "nothing",
+            machines=list(self._machines.values()),
+            decisions=decisions,
+            quality=self._decision(quality) if quality else None,
         )
-    if not runs:
-        return (
-            "More runs are unlikely to settle it, since the difference is too near the margin for runs that vary this "
-            "much."
+        advice.next_step = _most_needed([one for one in decisions if one.question in FIRST_PAGE])
+        if not advice.next_step and advice.quality and 1 < len(self._machines) <= MOST_LEADERS:
+            advice.next_step = _most_needed([advice.quality])
+        for question in SPEEDS:
+            if not sources[question] and self._is_one_machine:
+                alone = self._alone()
+                judged = Judged(Verdict(question), alone)
+                self._evidence.judge.sides(judged.verdict, alone, best_of_each=True)
+                names = {name: self._machines[runs[0]["setup"]].name for name, runs in alone.items()}
+                advice.lone_scores[question] = self._scores(judged, names)
+        for question in COSTS:
+            source = sources.get(question)
+            comparison = source.comparison if source else self._alone()
+            found = market(question, comparison, self._evidence.judge, self._machines, self._evidence.hardware)
+            advice.markets.append(found)
+        self._price_a_year(advice)
+        return advice
+
+    def _price_a_year(self, advice: Advice) -> None:
+        """Give each machine the cost of the user's workload. A training is all the epochs of a full run."""
+        first = self._runs[0]
+        if not first["is_screening"]:
+            advice.images_per_training = first["epochs"] * first["train_samples"]
+        trainings = self._evidence.rules.workload.trainings_per_year
+        images = {
+            "training_cost": trainings * advice.images_per_training if trainings else 0,
+            "inference_cost": self._evidence.rules.workload.images_per_year or 0,
+        }
+        for machine in advice.machines:
+            machine.usd_per_year = usd_per_year(machine.name, advice.markets, images)
+
+    def _judged(self, question: str) -> list[Judged]:
+        """Return the verdicts on a question, that of the full runs first."""
+        found = [one for one in self._evidence.judged_choices if one.verdict.question == question]
+        return [one for name in self._experiments for one in found if one.first["experiment"] == name]
+
+    def _source(self, question: str) -> Judged | None:
+        """Choose the verdict that answers a question: the full runs' if they can, and else the screening's."""
+        options = [one for one in self._judged(question) if self._is_one_machine or len(one.setups) > 1]
+        if question in ("time_to_target", "first_epoch"):
+            options = [one for one in options if not one.is_screening]
+        if len(options) < 2:
+            return next(iter(options), None)
+        runs, screening = options
+        if question in COSTS:  # so that a cost is a price over the speed that the page shows
+            speed = self._source(COSTS[question])
+            return screening if speed and speed.is_screening else runs
+
+        ahead = screening.verdict.leaders or screening.verdict.contenders or screening.verdict.order
+        ahead_runs = [screening.comparison[name][0] for name in ahead]
+        if any(run["setup"] not in runs.setups for run in ahead_runs):
+            return screening
+        is_open = runs.verdict.outcome == "undecided" and runs.verdict.blocked_by not in QUALITY_DOUBTS
+        return screening if is_open and screening.verdict.outcome != "undecided" else runs
+
+    def _decision(self, judged: Judged) -> Decision:
+        """Restate a verdict on configurations as a decision between machines."""
+        verdict = judged.verdict
+        names = judged.labels
+        if len(judged.setups) > 1:
+            names = {name: self._machines[runs[0]["setup"]].name for name, runs in judged.comparison.items()}
+        if verdict.question == "quality":  # one recipe may lose quality, and the machine's other keep it
+            recipes = Counter(names.values())
+            for name, runs in judged.comparison.items():
+                if recipes[names[name]] > 1:
+                    names[name] += f" ({runs[0]['recipe']})"
+
+        def named(configurations: list[str]) -> list[str]:
+            return list(dict.fromkeys(map(names.__getitem__, configurations)))
+
+        return Decision(
+            question=verdict.question,
+            outcome=verdict.outcome,
+            choose=named(verdict.leaders),
+            ahead=names.get(verdict.first or ""),
+            against=names.get(verdict.against or ""),
+            ratio=verdict.ratio,
+            low=verdict.low,
+            high=verdict.high,
+            at_least=verdict.cautious_low,
+            doubt=verdict.blocked_by,
+            reasons={reason: named(concerned) for reason, concerned in verdict.limits.items()},
+            left_out=named(verdict.left_out),
+            source="screening" if judged.is_screening else "runs",
+            experiment=judged.first["experiment"],
+            runs={names[name]: verdict.runs[name] for name in (verdict.first, verdict.against) if name},
+            next_step=self._next_step(judged),
+            scores=self._scores(judged, names),
         )
-    if is_screening:
-        return f"Run “make screen” again on each machine, for about {runs} launches of each in all."
-    if question in ("quality", "time_to_target"):
-        return f"Run about {runs} seeds of each (setting: seeds)."
-    return f"Run “make screen” on each machine, which takes minutes; or about {runs} seeds of each (setting: seeds)."
+
+    def _next_step(self, judged: Judged) -> NextStep | None:
+        """Return the step for a verdict. Where a screening has begun on the same doubt, that goes on."""
+        verdict = judged.verdict
+        screenings = [one for one in self._judged(verdict.question) if one.is_screening and one.setups >= judged.setups]
+        if verdict.blocked_by in NOISY and screenings and screenings[0].verdict.blocked_by in NOISY:
+            judged = screenings[0]
+        step = next_step(judged.verdict, judged.comparison)
+        if step and self._is_one_machine:
+            step.machines = []
+        return step
+
+    def _scores(self, judged: Judged, names: dict[str, str]) -> list[Measurement]:
+        """Give the pooled figure of each name's best configuration, as the report's tables do."""
+        verdict = judged.verdict
+        is_quality = verdict.question == "quality"
+        column = "mean_iou" if is_quality else QUESTIONS[verdict.question].column
+        pooled = self._evidence.pooled(column)
+        scores: dict[str, Measurement] = {}
+        for name in list(judged.comparison) if is_quality else verdict.order:
+            row = pooled[name]
+            figures = (row[column], row[f"{column}_low"], row[f"{column}_high"], list(row[f"{column}_flags"]))
+            if names[name] not in scores and not math.isnan(row[column]):
+                scores[names[name]] = Measurement(names[name], judged.comparison[name][0]["recipe"], name, *figures)
+        return sorted(scores.values(), key=lambda score: -score.value) if is_quality else list(scores.values())
+
+    def _alone(self) -> Comparison:
+        """Return the configurations of the first experiment, for a question on which no two machines meet."""
+        runs = [run for run in self._runs if run["experiment"] == self._experiments[0]]
+        runs = [run for run in runs if run["cards"] == self._machines[run["setup"]].cards]
+        return grouped(runs, lambda run: run["entrant"])
+
+
+def _most_needed(decisions: list[Decision]) -> NextStep | None:
+    """Return the command that the most decisions wait for."""
+    steps = [one.next_step for one in decisions if one.next_step]
+    counts: Counter[str | None] = Counter(step.command for step in steps if step.command)
+    return max(steps, key=lambda step: counts[step.command], default=None)
+
+
+def _count_setups(runs: list[Row]) -> int:
+    return len({run["setup"] for run in runs})

@@ -14,6 +14,8 @@ SLOW_EPOCH = (1.05, 1.4)  # the least and the most that an epoch must trail the 
 JITTERS = 5  # between those, this many times the run's own jitter
 STARVED_BELOW = 0.9  # of the bare step's rate. Only on a card: a CPU shares its cores with its loader
 HOST_BOUND_BELOW = 0.7
+LONE_GAP = 1.1  # real launches of one card were within 5% of each other
+LONE_GAP_AMONG_THREE = 1.5  # two launches may agree by chance
 
 
 def is_quiet(interference: pd.Series) -> pd.Series:
@@ -44,7 +46,27 @@ def add_best_cases(results: pd.DataFrame, epochs: pd.DataFrame) -> pd.DataFrame:
     of_batches = inference_slack(results.inference_samples_per_s, results.quick_inference_samples_per_s)
     of_queries = inference_slack(1 / results.latency_ms, 1 / results.quick_latency_ms)
     results["inference_slack"] = np.fmax(of_batches, of_queries).fillna(1).clip(lower=1)
+
+    for name, rates, signs in [
+        ("training", results.train_samples_per_s, results.training_signs),
+        ("inference", results.inference_samples_per_s, results.inference_signs),
+        ("latency", 1 / results.latency_ms, results.inference_signs),
+    ]:
+        quiet_rates = rates.where(is_quiet(signs)).astype(float)
+        results[f"lone_slow_{name}"] = quiet_rates.groupby(results.entrant).transform(_lone_slowdown)
     return results
+
+
+def _lone_slowdown(rates: pd.Series) -> pd.Series:
+    """Find a launch that is far behind two or more others, which agree. Give how many times slower it is, else 1."""
+    slowdowns = pd.Series(1.0, rates.index).where(rates.notna())
+    slowest, *others = sorted(rates.dropna()) or [np.nan]
+    if len(others) >= 2:
+        gap = others[0] / slowest
+        least_gap = LONE_GAP if len(others) > 2 else LONE_GAP_AMONG_THREE
+        if gap > max(least_gap, (others[-1] / others[0]) ** 2):
+            slowdowns[rates.idxmin()] = gap
+    return slowdowns
 
 
 def _quiet_rate(epochs: pd.DataFrame) -> float:

@@ -3,20 +3,46 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from typing import Any
 
 import pandas as pd
 
-from segbench_lib.analysis.advice import next_step
 from segbench_lib.analysis.configurations import SAME_MACHINE, grouped
+from segbench_lib.analysis.next_steps import next_step
+from segbench_lib.analysis.sides import QUESTIONS, SPEEDS, Side
 from segbench_lib.analysis.stats import Interval
 from segbench_lib.analysis.tables import MEASURING_DEFAULTS, Row, frame
-from segbench_lib.analysis.verdicts import QUESTIONS, SPEEDS, Comparison, Judge, Side, Verdict
+from segbench_lib.analysis.verdicts import Comparison, Judge, Verdict
 
 FIRST_COLUMNS = ["question", "recipe", "cards", "outcome", "leaders", "ratio", "low", "high", "reasons", "next_step"]
 TRAITS = ("recipe", "setup", "cards")
+
+
+@dataclass
+class Judged:
+    """A verdict, with the runs that it is about."""
+
+    verdict: Verdict
+    comparison: Comparison
+
+    @property
+    def first(self) -> Row:
+        """A run, for what all have in common."""
+        return next(iter(self.comparison.values()))[0]
+
+    @property
+    def is_screening(self) -> bool:
+        return bool(self.first["is_screening"])
+
+    @property
+    def setups(self) -> set[str]:
+        return set(_values(self.comparison, "setup"))
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return _labels(self.comparison)
 
 
 def comparisons(runs: Iterable[Row], key: Callable[[Row], Hashable]) -> list[Comparison]:
@@ -39,13 +65,13 @@ def like_for_like(runs: list[Row], judge: Judge) -> pd.DataFrame:
     return _table(rows)
 
 
-def best_against_best(runs: list[Row], judge: Judge) -> pd.DataFrame:
+def best_against_best(runs: list[Row], judge: Judge) -> list[Judged]:
     """Compare each setup at its best, on the fewest cards at which two met. With one setup, compare its recipes."""
 
     def preference(comparison: Comparison) -> tuple[Any, ...]:
         return len(_values(comparison, "setup")) < 2, len(comparison) < 2, _values(comparison, "cards")
 
-    rows = []
+    judged = []
     for experiment in grouped(runs, itemgetter("experiment")).values():
         by_cards = sorted(comparisons(experiment, itemgetter("cards")), key=lambda one: _values(one, "cards"))
         comparison = min(by_cards, key=preference)
@@ -55,9 +81,12 @@ def best_against_best(runs: list[Row], judge: Judge) -> pd.DataFrame:
         ranks_hardware = len(_values(comparison, "setup")) > 1
         if len(comparison) > 1:
             for question in ["quality", *QUESTIONS]:
-                verdict = judge.verdict(question, comparison, best_of_each=ranks_hardware)
-                rows.append(_row(verdict, comparison, None if ranks_hardware else "setup"))
-    return _table(rows)
+                judged.append(Judged(judge.verdict(question, comparison, best_of_each=ranks_hardware), comparison))
+    return judged
+
+
+def choices_table(judged: list[Judged]) -> pd.DataFrame:
+    return _table([_row(one.verdict, one.comparison, None if len(one.setups) > 1 else "setup") for one in judged])
 
 
 def before_and_after(runs: list[Row], judge: Judge) -> pd.DataFrame:
@@ -97,10 +126,12 @@ def _changes(pair: Comparison, judge: Judge) -> Iterator[Row]:
     """Yield a verdict on each question for the same machine before and after a change."""
     before, after = pair
     quality = judge.verdict("quality", pair)
-    failings = [reason for reason in ("parity", "lower quality") if after in quality.limits.get(reason, ())]
+    failings = [reason for reason in ("parity", "lower quality", "diverged") if after in quality.limits.get(reason, ())]
     # A win for lack of an eligible rival is no change of speed. So both are ranked, and a loss of quality then voids a
     # gain. And the same hardware on both sides is no ranking of accelerators, so a small profile may say it.
-    ranked = {name: [run | {"setup": "", "barred": ""} for run in runs] for name, runs in pair.items()}
+    ranked = {
+        name: [run | {"setup": "", "barred": "", "diverged_share": 0} for run in runs] for name, runs in pair.items()
+    }
     speed_judge = replace(judge, gaps={})
     for verdict in [quality, *(speed_judge.verdict(question, ranked) for question in [*SPEEDS, "memory"])]:
         if quality.outcome == "tie" or failings:
@@ -147,6 +178,7 @@ def _values(comparison: Comparison, column: str) -> list[Any]:
 def _row(verdict: Verdict, comparison: Comparison, shared: str | None) -> Row:
     """Return a verdict as a table's row. `shared` says whether all sides have one "recipe" or one "setup"."""
     first = next(iter(comparison.values()))[0]
+    step = next_step(verdict, comparison)
     return asdict(verdict) | {
         "experiment": first["experiment"],
         "cards": first["cards"],
@@ -155,6 +187,7 @@ def _row(verdict: Verdict, comparison: Comparison, shared: str | None) -> Row:
         "labels": _labels(comparison),
         "setups": {name: runs[0]["setup"] for name, runs in comparison.items()},
         "reasons": list(verdict.limits),
+        "next_step": step and str(step),
     }
 
 
@@ -169,7 +202,7 @@ def _labels(comparison: Comparison) -> dict[str, str]:
 
 
 def _table(rows: list[Row], *more: str) -> pd.DataFrame:
-    """Build a table of verdicts, each with its next step. It has its main columns even when it is empty."""
+    """Build a table of verdicts. It has its main columns even when it is empty."""
     columns = list(dict.fromkeys([*FIRST_COLUMNS, "experiment", "setup", *more, *(rows[0] if rows else ())]))
-    table = pd.DataFrame(rows, columns=columns, dtype=object).astype(dict.fromkeys(["ratio", "low", "high"], float))
-    return table.assign(next_step=pd.Series(map(next_step, table.itertuples()), dtype=object))
+    figures = [name for name in ("ratio", "low", "high", "cautious_ratio", "cautious_low") if name in columns]
+    return pd.DataFrame(rows, columns=columns, dtype=object).astype(dict.fromkeys(figures, float))

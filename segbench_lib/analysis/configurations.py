@@ -23,7 +23,8 @@ from segbench_lib.params.types import read_by
 EXPERIMENT = ["is_screening", "data", "classes", "crop_height", "crop_width", "method", "steps"]
 EXPERIMENT += [name for name in TRAINING_DEFAULTS if name != "accumulate"]
 # A network is known by these and not by its name, since two machines' copies of one builder may differ.
-NETWORK = ["model_code", "parameters", "forward_flops", "layers"]
+NETWORK = ["model_code", "parameters", "forward_flops", "layers", "operations"]
+SAME_WORK_WITHIN = 1.1  # libraries of other versions do the same work with a few more or fewer steps
 _SHAPING = ["model", "width", "model_args", "classes", "crop_height", "crop_width"]  # the network follows from these
 EXPERIMENT += NETWORK
 _NOT_SCREENED = ["data", *(TRAINING_DEFAULTS.keys() - set(read_by(Params, "screen")))]
@@ -31,6 +32,9 @@ _NOT_SCREENED = ["data", *(TRAINING_DEFAULTS.keys() - set(read_by(Params, "scree
 BATCH_SETTINGS = ["batch_size", "learning_rate", "warmup_epochs"]
 HOST = ["device", "host_cpu", "host_cores", "system"]
 SAME_MACHINE = ["experiment", "machine_name", "hardware", *HOST, "cards", "recipe"]
+# A screening stands in for full runs that agree with it in these. Its generated frames may have other classes.
+TIMED_ALIKE = ["model", "width", "model_args", "model_code", "crop_height", "crop_width", "batch_size", "method"]
+SAME_RECIPE = ["network", "setup", "recipe", "cards"]
 MOST_NAMED = 3  # differences in a name, unless more are needed to tell two apart
 Key = TypeVar("Key", bound=Hashable)
 
@@ -46,13 +50,16 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Ro
 def name_configurations(results: pd.DataFrame) -> pd.DataFrame:
     """Add the columns that name a run's experiment, setup and configuration, and `is_replaced`."""
     results = results.assign(is_screening=results.kind == "screening", machine_name=_machine_names(results))
-    results = name_setups(results.assign(layers=_layers(results)))
+    results["layers"] = _filled_in(results.layers.mask(results.layers == ""), results).fillna("")
+    results["operations"] = _filled_in(_operations(results), results)
+    results = name_setups(results.assign(power_limit_w=_power_limits(results)))
     rows = results.to_dict("records")
 
     experiments = _experiment_names(rows)
     results["experiment"] = [experiments[_experiment_key(row)] for row in rows]
     results["experiment_rank"] = results.experiment.map(list(experiments.values()).index)
     results["workload"] = pd.Series([_experiment_key(row, BATCH_SETTINGS) for row in rows]).factorize()[0]
+    results["network"] = pd.Series([repr([row[name] for name in TIMED_ALIKE]) for row in rows]).factorize()[0]
 
     # A compiler that autotuning chose, or a batch that is cut up to fit a card, is another way to train.
     suffixes = _suffixes(rows, lambda row: (_experiment_key(row), row["setup"], row["recipe"], row["cards"]), _switches)
@@ -94,12 +101,27 @@ def differing_settings(rows: Sequence[Row]) -> list[str]:
     return [name for name in names if name not in NETWORK or name in [*unexplained, "parameters"]]
 
 
-def _layers(results: pd.DataFrame) -> pd.Series:
-    """Give records from before layers were noted those of the only network that is otherwise the same."""
-    same_otherwise = [results[name].astype(str) for name in ("model", *NETWORK) if name != "layers"]
-    known = results.layers.mask(results.layers == "").groupby(same_otherwise)
-    only_one = known.transform("first").where(known.transform("nunique") == 1, "")
-    return results.layers.mask(results.layers == "", only_one)
+def _operations(results: pd.DataFrame) -> pd.Series:
+    """Give counts of operations that are nearly equal the least of them, so that they make one experiment."""
+    standing_for: dict[float, float] = {}
+    least = 0.0
+    for count in sorted(results.operations.dropna().unique()):
+        least = count if count > SAME_WORK_WITHIN * least else least
+        standing_for[count] = least
+    return results.operations.map(standing_for)
+
+
+def _filled_in(column: pd.Series, results: pd.DataFrame) -> pd.Series:
+    """Give records that do not note something of their network that of the only one which is otherwise the same."""
+    same_otherwise = [results[name].astype(str) for name in ("model", "model_code", "parameters", "forward_flops")]
+    known = column.groupby(same_otherwise)
+    return column.fillna(known.transform("first").where(known.transform("nunique") == 1))
+
+
+def _power_limits(results: pd.DataFrame) -> pd.Series:
+    """Give records that lack a power limit that of their machine's other records, if those agree."""
+    limits = results.power_limit_w.groupby([results[key] for key in ("machine_name", "hardware", *HOST)])
+    return results.power_limit_w.fillna(limits.transform("first").where(limits.transform("nunique") == 1))
 
 
 def _machine_names(results: pd.DataFrame) -> pd.Series:
@@ -122,6 +144,7 @@ def _software_and_host(row: Row) -> Row:
         "device": row["device"],
         "driver": row["driver"],
         "torch": None,  # keeps its place in the order
+        "power limit": f"{row['power_limit_w']:.0f} W" if row.get("power_limit_w", 0) > 0 else None,
         "host": row["host_cpu"],
         "cores": row["host_cores"],
         **{key: row.get(key) for key in ("threads", "system", *MEASURING_DEFAULTS)},

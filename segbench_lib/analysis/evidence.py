@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from pydantic import ValidationError
 
 from segbench_lib.analysis import accuracy, comparisons, tables, validity
-from segbench_lib.analysis.advice import is_final
-from segbench_lib.analysis.best_case import add_best_cases, is_quiet
-from segbench_lib.analysis.configurations import name_configurations, name_setups
+from segbench_lib.analysis.advice import Advice, advise
+from segbench_lib.analysis.best_case import add_best_cases
+from segbench_lib.analysis.configurations import SAME_RECIPE, name_configurations, name_setups
+from segbench_lib.analysis.divergence import add_divergences
+from segbench_lib.analysis.money import BREAK_EVEN_COLUMNS
 from segbench_lib.analysis.pooling import RunFlags, summarise
 from segbench_lib.analysis.terms import prices_in_force, rules_in_force
 from segbench_lib.analysis.verdicts import Judge
@@ -29,7 +32,7 @@ from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 
 TABLES = ["results", "epochs", "classes", "latencies", "cameras", "sweep_points", "trials"]
-TABLES += ["verdicts", "choices", "history"]
+TABLES += ["verdicts", "choices", "history", "break_even"]
 IDENTITY = ["experiment", "entrant", "machine", "hardware", "device", "recipe", "seed", "cards"]
 FIRST_COLUMNS = [*IDENTITY, "kind", "train_samples_per_s", "inference_samples_per_s", "latency_ms", "mean_iou"]
 FIRST_COLUMNS += ["flags", "target_miou"]
@@ -59,17 +62,25 @@ class Evidence:
         if measured:
             self._read_and_check(measured)
         self.flags = RunFlags(self.findings)
-        self._judge = Judge(self.flags, self._gaps, rules.speed_margin, rules.quality_margin)
+        self.judge = Judge(self.flags, self._gaps, rules.speed_margin, rules.quality_margin)
         # Copied now, so that a reader who edits `results` in a notebook does not change a verdict.
         self.runs: list[tables.Row] = self.results.to_dict("records")
-        self._current_runs = [run for run in self.runs if not run["is_replaced"]]
+        self._as_read = self.results.copy()
+        self._pooled: dict[str, dict[str, tables.Row]] = {}
+        self.current_runs = [run for run in self.runs if not run["is_replaced"]]
 
     def _read_and_check(self, entries: list[Entry]) -> None:
         """Build `results`, one group of columns after another, and `findings`."""
         results = tables.runs(self.records, self.hardware)
         results["imported"] = [entry.is_imported for entry in entries]
         results["is_baseline"] = [entry.standing == "baseline" for entry in entries]
+        batches = [record.batch for record in self.records]
+        results["folder_name"] = [batch and batch.folder_name or self.name for batch in batches]
+        results["report_name"] = self.name
         results = name_configurations(results)
+        results = add_divergences(results, entries, self.contents.entries)
+        # Autotuning is done once and then reused, but whoever makes a first run waits for it.
+        results["first_epoch_s"] += results.groupby(SAME_RECIPE).autotune_s.transform("max")
         results = add_best_cases(results, self._epochs)
         self._gaps = accuracy.quality_gaps(results)
         results = accuracy.add_disqualifications(results, self._gaps, self.rules.quality_margin)
@@ -106,19 +117,33 @@ class Evidence:
 
     @cached_property
     def verdicts(self) -> pd.DataFrame:
-        return comparisons.like_for_like(self._current_runs, self._judge)
+        return comparisons.like_for_like(self.current_runs, self.judge)
+
+    @cached_property
+    def judged_choices(self) -> list[comparisons.Judged]:
+        return comparisons.best_against_best(self.current_runs, self.judge)
 
     @cached_property
     def choices(self) -> pd.DataFrame:
-        return comparisons.best_against_best(self._current_runs, self._judge)
+        return comparisons.choices_table(self.judged_choices)
+
+    @cached_property
+    def advice(self) -> list[Advice]:
+        """The decisions on each network and dataset. The first page shows the first."""
+        return advise(self)
+
+    @cached_property
+    def break_even(self) -> pd.DataFrame:
+        rows = [row for advice in self.advice for market in advice.markets for row in market.break_even()]
+        return pd.DataFrame(rows, columns=BREAK_EVEN_COLUMNS)
 
     @cached_property
     def history(self) -> pd.DataFrame:
-        return comparisons.before_and_after(self.runs, self._judge)
+        return comparisons.before_and_after(self.runs, self.judge)
 
     @cached_property
     def ratios(self) -> pd.DataFrame:
-        return comparisons.speed_ratios(self._current_runs, self._judge)
+        return comparisons.speed_ratios(self.current_runs, self.judge)
 
     @cached_property
     def configurations(self) -> pd.DataFrame:
@@ -132,16 +157,24 @@ class Evidence:
                 raise InputError(f"The results have no column '{name}'. {suggest(name, self.results.columns)}")
             if name in self.results and not all(isinstance(value, Real) for value in self.results[name]):
                 raise InputError(f"The column '{name}' does not hold numbers, so its runs cannot be pooled.")
-        results = self.results.reindex(columns=["record", "experiment", "entrant", *dict.fromkeys(columns)])
-        return summarise(results, self.flags, columns, ["experiment", "entrant"])
+        pooled = summarise(self.results, self.flags, columns, ["experiment", "entrant"])
+        return pooled.join(self.configurations.target_miou, on="entrant") if "target_miou" not in pooled else pooled
+
+    def pooled(self, column: str) -> dict[str, tables.Row]:
+        """Return the rows of `by_entrant` for one column, by configuration, as they were when the records were read."""
+        if column not in self._pooled:
+            rows = summarise(self._as_read, self.flags, [column], ["entrant"]).to_dict("records")
+            self._pooled[column] = {row["entrant"]: row for row in rows}
+        return self._pooled[column]
 
     def described(self, pooled: list[str], common: Sequence[str]) -> pd.DataFrame:
         """Return `by_entrant(pooled)`, beside columns that all runs of a configuration have in common."""
-        return self.by_entrant(pooled).join(self.configurations[list(common)], on="entrant")
+        rows = self.by_entrant(pooled)
+        return rows.join(self.configurations[[name for name in common if name not in rows]], on="entrant")
 
     def _with_identity(self, table: pd.DataFrame) -> pd.DataFrame:
         """Add the columns that say which run a row belongs to."""
-        return self.results[[*IDENTITY, "record"]].merge(table.astype({"record": self.results.record.dtype}))
+        return self.results[[*IDENTITY, "kind", "record"]].merge(table.astype({"record": self.results.record.dtype}))
 
     def _repr_html_(self) -> str:
         """List the tables, when a notebook shows this object."""
@@ -159,13 +192,14 @@ def load(
     hardware_table: str | Path | None = None,
     speed_margin: float | None = None,
     quality_margin: float | None = None,
+    workload: dict[str, float | None] | None = None,
 ) -> Evidence:
     """Read the records in `<workdir>/executed/<results>`; with no name, those of the folder written last.
 
-    A margin or a target that is None comes from the imported reports, or else is the default.
+    A margin, target or workload that is None comes from the imported reports, or else is the default.
     """
-    given = {"target_miou": target_miou, "speed_margin": speed_margin, "quality_margin": quality_margin}
-    given = {key: value for key, value in given.items() if value is not None}
+    given: dict[str, Any] = {"target_miou": target_miou, "speed_margin": speed_margin, "quality_margin": quality_margin}
+    given = {key: value for key, value in (given | {"workload": workload}).items() if value is not None}
     try:
         Params.model_validate(given)
     except ValidationError as error:
@@ -185,16 +219,3 @@ def load(
     contents = read_folder(folder)
     rules = Params.model_validate(rules_in_force(given, contents.entries))
     return Evidence(results, contents, read_hardware(hardware_table), rules, folder)
-
-
-def is_settled(evidence: Evidence, since: str) -> bool:
-    """Say whether a screening may stop: more launches are of no use to those that have had one since this time."""
-    results = evidence.results
-    launches = results[(results.kind == "screening") & ~results.imported & (results.finished_at >= since)]
-    launched = set(launches.entrant)
-    quiet = launches[is_quiet(launches.training_signs) & is_quiet(launches.inference_signs)]
-    return launched == set(quiet.entrant) and all(
-        is_final(verdict, evidence.rules.speed_margin)
-        for verdict in [*evidence.verdicts.itertuples(), *evidence.choices.itertuples()]
-        if verdict.question in ("training_speed", "inference_speed", "latency") and launched & set(verdict.entrants)
-    )

@@ -10,12 +10,13 @@ import pandas as pd
 
 from segbench_lib.analysis import stats
 from segbench_lib.analysis.configurations import grouped
-from segbench_lib.analysis.tables import CAMERA_SETTINGS, GROUP_OF, Row
+from segbench_lib.analysis.groups import GROUP_OF
+from segbench_lib.analysis.tables import CAMERA_SETTINGS, Row
 from segbench_lib.records.method import LEAST_QUERIES
 
 # Speeds are compared as ratios, so their centre is the geometric mean.
-GEOMETRIC_GROUPS = ("throughput", "step", "inference", "latency", "warm_up")
-# A run gives way to any whose worst flag ranks lower. Slow runs stay: dropping them would be bias.
+GEOMETRIC_GROUPS = ("throughput", "target", "step", "inference", "latency", "warm_up")
+# A run gives way to any whose worst flag ranks lower. Slow runs stay, but for a lone one: dropping more would be bias.
 SEVERITY = {"mark": 0, "slow": 0, "retime": 1, "void": 2}
 
 
@@ -23,7 +24,7 @@ class Pool(NamedTuple):
     """The runs behind one figure."""
 
     used: list[Row]
-    set_aside: int
+    set_aside: int  # trainings that none of those stands for
     checks: dict[str, str]  # those that flag the runs used, each with its effect
 
 
@@ -56,7 +57,13 @@ class RunFlags:
         checks: dict[str, str] = {}
         for run in used:
             checks |= self.of(run["record"], column)
-        return Pool(used, len(measured) - len(used), checks)
+        return Pool(used, count_trainings(measured) - count_trainings(used), checks)
+
+
+def count_trainings(runs: Sequence[Row]) -> int:
+    """Count the trainings, or a screening's launches. One that was timed again is still one."""
+    trained = [run["seed"] for run in runs if run["kind"] != "retiming"]
+    return len(trained) + len({run["seed"] for run in runs} - set(trained))
 
 
 def summarise(table: pd.DataFrame, flags: RunFlags, columns: Sequence[str], by: Sequence[str]) -> pd.DataFrame:
@@ -64,16 +71,21 @@ def summarise(table: pd.DataFrame, flags: RunFlags, columns: Sequence[str], by: 
 
     Beside each column stand its `_low`, `_high`, `_runs`, `_set_aside`, `_missed` and `_flags`.
     """
+    wanted = ["record", "seed", "kind", *by, *columns, *(f"{column}_at_least" for column in columns)]
     summary = []
-    for runs in _groups(table[list(dict.fromkeys(["record", *by, *columns]))], by):
+    for runs in _groups(table.filter(dict.fromkeys(wanted)), by):
         row = {key: runs[0][key] for key in by}
         for column in columns:
             pool = flags.pool(runs, column)
-            values = np.array([run[column] for run in pool.used], float)
-            row |= _centre(values, GROUP_OF.get(column)).columns(column) | {
-                f"{column}_runs": len(values),
+            trainings = count_trainings(pool.used)
+            misses = sum(np.isinf(run[column]) for run in runs)
+            values = np.array([run.get(f"{column}_at_least", run[column]) for run in pool.used], float)
+            mostly_misses = 2 * misses > trainings + pool.set_aside
+            centre = stats.Interval(np.inf) if mostly_misses else _centre(values, GROUP_OF.get(column))
+            row |= centre.columns(column) | {
+                f"{column}_runs": trainings,
                 f"{column}_set_aside": pool.set_aside,
-                f"{column}_missed": int(np.isinf(values).sum()),
+                f"{column}_missed": int(misses),
                 f"{column}_flags": tuple(pool.checks),
             }
         summary.append(row | {"runs": max(row[f"{column}_runs"] for column in columns)})
@@ -116,9 +128,7 @@ def _groups(table: pd.DataFrame, by: Sequence[str]) -> list[list[Row]]:
 
 
 def _centre(values: np.ndarray, group: str | None) -> stats.Interval:
-    """Return the median, geometric mean or mean, whichever suits this group of columns."""
-    if group == "target" and len(values):  # a miss is infinite, and the median can count it as the slowest
-        return stats.Interval(float(np.median(values)))
+    """Return the geometric mean or the mean, whichever suits this group of columns."""
     if group in GEOMETRIC_GROUPS and (values > 0).all():
         return stats.mean(np.log(values)).exp()
     return stats.mean(values)

@@ -22,6 +22,11 @@ class Interval(NamedTuple):
         """Go back from logarithms, without overflowing."""
         return Interval(*(math.exp(min(end, 700)) for end in self))
 
+    def widened_to(self, value: float) -> "Interval":
+        """Move the estimate, and let the interval cover both where it was and where that move would take it."""
+        shift = value - self.value
+        return Interval(value, self.low + min(0, shift), self.high + max(0, shift))
+
     def columns(self, name: str) -> dict[str, float]:
         """Return it as the three columns of a table's row."""
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}

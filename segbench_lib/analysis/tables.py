@@ -1,7 +1,7 @@
 """Records as DataFrames. Units are in the column names, and what was not measured is NaN.
 
 To add a column to `evidence.results`, return it from one of the functions that `runs` calls. If it is measured,
-name it in GROUPS too. To show it in the report, list it in report/tables.yaml.
+name it in groups.py too. To show it in the report, list it in report/tables.yaml.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,29 +12,13 @@ import pandas as pd
 
 from segbench_lib.params.hardware import HardwareTable
 from segbench_lib.params.schema import MeasuringSettings, TrainingSettings
-from segbench_lib.records.inputs import code_parts
+from segbench_lib.records.inputs import OPERATIONS, code_parts
 from segbench_lib.records.schema import Environment, Latency, Load, Measured, Result, interference
 from segbench_lib.records.sweep import SweepRecord
 from segbench_lib.records.tuning import TuningRecord
 
 GIB = 2**30
 Row = dict[str, Any]
-
-# The columns that are measured together. A check in validity.py flags whole groups, and pooling.py averages by group.
-GROUPS = {
-    "quality": "mean_iou pixel_accuracy precision recall f1 mean_iou_all f1_all iou",
-    "throughput": "train_samples_per_s training_s epoch_s train_tflops training_usd_per_million card_hours",
-    "target": "to_target_s to_target_samples to_targets_s cold_to_target_s to_target_usd",
-    "step": "step_mean_ms step_min_ms step_max_ms matrix_tflops",
-    "inference": "inference_samples_per_s test_samples_per_s inference_tflops inference_usd_per_million "
-    "samples_per_s p50_ms p90_ms p99_ms",
-    "latency": "latency_ms",
-    "memory": "working_memory_gib peak_reserved_gib headroom_gib peak_allocated_gib average_allocated_gib "
-    "warm_up_peak_gib train_peak_gib validation_peak_gib test_peak_gib inference_peak_gib",
-    "energy": "energy_wh sample_energy_j power_w clock_mhz throttled_share",
-    "warm_up": "warm_up_s first_epoch_s",
-}
-GROUP_OF = {column: group for group, columns in GROUPS.items() for column in columns.split()}
 
 # A setting that a record predates was at its default.
 TRAINING_DEFAULTS = TrainingSettings().model_dump(mode="json")
@@ -194,16 +178,21 @@ def _identity(record: Measured) -> Row:
 def _workload(record: Measured) -> Row:
     """Describe the data and the network."""
     data = record.data
+    model_parts = record.inputs.network if record.inputs else {}
+    count = model_parts.get(OPERATIONS, "")
     return {
         **_fields(data, "frames", "crop_height", "crop_width"),
         **data.leakage.model_dump(),
         "data": data.fingerprint,
+        "train_samples": data.samples["train"],
         "data_name": data.name,
         "data_origin": data.origin,
         "data_cautions": [note.removeprefix("Caution: ") for note in data.notes if note.startswith("Caution: ")],
         "classes": len(data.classes),
         "parameters": record.model.parameters,
         "layers": record.model.layers or "",
+        "operations": float(count) if count.isdecimal() else None,
+        "model_parts": model_parts,
         **{name: part or "" for name, part in code_parts(record.environment.code).items()},
         "forward_flops": record.model.forward_flops or None,
         "train_flops": record.model.train_flops or None,
@@ -279,6 +268,7 @@ def _training(record: Any) -> Row:
         "matrix_tflops": timing.matrix_tflops,
         "train_tflops": rate / record.run.cards * (record.model.train_flops or np.nan) / 1e12,
         "warm_up_s": warm_up_s,
+        "autotune_s": timing.parts_s.get("autotune", 0),
         "warm_ups": warm_ups,
         "resumed_at": timing.resumed_at_epochs,
         **_interference("training", (epoch.load for epoch in history)),
@@ -346,6 +336,7 @@ def _energy(record: Any) -> Row:
         series[name] = np.array([getattr(reading, name) for reading in energy.readings] if energy else [], float)
     return {
         "is_metered": energy is not None,
+        "power_limit_w": energy and energy.power_limit_w,
         "energy_wh": joules / 3600 if isinstance(record, Result) else None,
         "sample_energy_j": joules / sum(epoch.samples for epoch in record.history),
         "card_power_w": joules / metered_s / record.run.cards,
@@ -373,9 +364,8 @@ def _prices(record: Measured, row: Row, hardware: HardwareTable) -> Row:
     watts = None if np.isnan(row["card_power_w"]) else row["card_power_w"]
     machine = record.environment.machine
     price = hardware.price(machine, row["hardware"], None if row["is_cpu"] else row["cards"], watts)
-    one_card = hardware.price(
-        machine, row["hardware"], None if row["is_cpu"] else 1, watts
-    ).usd_per_hour  # inference uses one
+    # Inference uses one card.
+    one_card = hardware.price(machine, row["hardware"], None if row["is_cpu"] else 1, watts).usd_per_hour
     return {
         "peak_tflops": peak and peak[0],
         "peak_precision": peak and peak[1],

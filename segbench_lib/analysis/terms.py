@@ -22,17 +22,20 @@ _PRICE = {"usd_per_hour", "price_date", "price_source"}
 
 
 def rules_in_force(given: dict[str, Any], entries: list[Entry]) -> dict[str, Any]:
-    """Fill in the margins and the target that the reader did not give. Where reports disagree, the strictest holds."""
+    """Fill in the rules that the reader did not give. Where reports disagree on a margin, the strictest holds."""
     defaults = Params()
     brought = []
     for entry in entries:
         if isinstance(entry.record, Measured):  # one that came without margins was measured for the usual ones
             brought += [terms.settings for terms in entry.terms if terms.settings] or [defaults]
     targets = {settings.target_miou for settings in brought}
+    workloads = {settings.workload.model_dump_json(): settings.workload for settings in brought}
+    stated = [workload for workload in workloads.values() if workload != defaults.workload]
     strictest = {
         "speed_margin": max((settings.speed_margin for settings in brought), default=None),
         "quality_margin": min((settings.quality_margin for settings in brought), default=None),
         "target_miou": targets.pop() if len(targets) == 1 else None,  # neither is the stricter, so it is derived
+        "workload": stated[0] if len(stated) == 1 else None,
     }
     return {name: value for name, value in strictest.items() if value is not None} | given
 
@@ -48,39 +51,44 @@ class Prices:
 
 def prices_in_force(own: HardwareTable, entries: list[Entry], scrubber: Scrubber) -> Prices:
     """Price each machine by the reader's table. Failing that, by the reports that brought its records."""
-    brought: dict[tuple[str, str], dict[tuple[int, str | None], Terms]] = defaultdict(dict)
+    brought: dict[tuple[str, str], list[Terms]] = defaultdict(list)  # by machine and hardware
     for entry in entries:
         for environment in entry.record.made_on if isinstance(entry.record, Record) else ():
-            terms = {(id(one.hardware), one.machine): one for one in entry.terms}
-            brought[environment.machine or "", environment.hardware] |= terms
+            reports = brought[environment.machine or "", environment.hardware]
+            reports += [terms for terms in entry.terms if terms not in reports]
 
     prices = Prices(own)
     machines: dict[str, Machine] = {}
     cards: dict[str, dict[str, Any]] = {}
     used = set()
-    for (name, hardware), all_terms in sorted(brought.items()):  # a card's price is that of its unnamed machine
-        reports = list(all_terms.values())
+    for (name, hardware), reports in sorted(brought.items()):  # a card's price is that of its unnamed machine
         their_cards = list(filter(None, (terms.hardware.find(hardware) for terms in reports)))
         own_card = own.find(hardware)
         card = cards.setdefault(hardware, {"peak_tflops": {}})
         card["peak_tflops"] = _peaks(card["peak_tflops"], own_card, their_cards)
         price = _own_price(own, name, own_card)
-        if price is None or (price.usd_per_hour, price.price_source) in _ONCE_SHIPPED:
-            price = _imported_price(reports, their_cards, name or hardware, prices.problems) or price
+        if price is None or _was_shipped(price):
+            price = _imported_price(reports, hardware, name or hardware, prices.problems) or price
         used.add(id(price))
         if price:
             price = _scrubbed(price, scrubber)
         if isinstance(price, Machine):
             machines[name] = price
-        elif price and card.setdefault("price", price.model_dump(include=_PRICE)) != price.model_dump(include=_PRICE):
-            machines[name] = Machine(**price.model_dump(include=_PRICE))
+        elif price:
+            hourly = price.model_dump(include=_PRICE)
+            card.setdefault("price", hourly)
+            if hourly != card["price"]:  # two reports price one model of card differently
+                machines[name] = Machine(**hourly)
 
     # The first card that matches holds, so longer names come before those that they contain.
     names = sorted((name for name in cards if any(map(str.isalnum, name))), key=len, reverse=True)
     listed = [Card(name=name, match=[name], **cards[name].pop("price", {}), **cards[name]) for name in names]
     prices.table = HardwareTable(cards=listed, machines=machines)
-    offered = {**{card.name: card for card in own.cards if card.usd_per_hour}, **(own.machines or {})}
-    prices.unused = [name for name, price in offered.items() if id(price) not in used]
+    offered: dict[str, Card | Machine] = {
+        **{card.name: card for card in own.cards if card.usd_per_hour},
+        **(own.machines or {}),
+    }
+    prices.unused = [name for name, price in offered.items() if id(price) not in used and not _was_shipped(price)]
     return prices
 
 
@@ -89,12 +97,20 @@ def _own_price(own: HardwareTable, machine: str, card: Card | None) -> Card | Ma
     return own.machine(machine) or (card if card and card.usd_per_hour else None)
 
 
-def _imported_price(reports: list[Terms], cards: list[Card], name: str, problems: list[str]) -> Card | Machine | None:
-    """Return the price that a machine's reports give for it, or else for its model of card."""
-    machines = list(filter(None, (terms.hardware.machine(terms.machine) for terms in reports)))
-    if machines:
-        return _latest(machines, name, problems)
-    return _latest([card for card in cards if card.usd_per_hour], name, problems)
+def _was_shipped(price: Card | Machine) -> bool:
+    return (price.usd_per_hour, price.price_source) in _ONCE_SHIPPED
+
+
+def _imported_price(reports: list[Terms], hardware: str, name: str, problems: list[str]) -> Card | Machine | None:
+    """Return the price that a machine's own reports give for it or its card. Only failing that, a third party's."""
+    for is_passed_on in (False, True):
+        tables = [(terms.hardware, terms.machine) for terms in reports if terms.is_passed_on == is_passed_on]
+        if machines := list(filter(None, (table.machine(machine) for table, machine in tables))):
+            return _latest(machines, name, problems)
+        cards = filter(None, (table.find(hardware) for table, _ in tables))
+        if priced := [card for card in cards if card.usd_per_hour]:
+            return _latest(priced, name, problems)
+    return None
 
 
 def _peaks(so_far: dict[Any, float], own: Card | None, theirs: list[Card]) -> dict[Any, float]:
@@ -107,14 +123,17 @@ def _peaks(so_far: dict[Any, float], own: Card | None, theirs: list[Card]) -> di
 
 def _latest(offers: list[Priced], name: str, problems: list[str]) -> Priced | None:
     """Choose among the prices that reports give for one machine. If none can be chosen, say why."""
-    latest_date = max((offer.price_date or "" for offer in offers), default="")
-    latest = sorted((offer for offer in offers if (offer.price_date or "") == latest_date), key=repr)
-    figures = {repr(offer.model_dump(exclude={"name", "match", "peak_tflops", "price_source"})) for offer in latest}
+    latest_date = max(offer.date_parts for offer in offers)
+    latest = sorted((offer for offer in offers if offer.date_parts == latest_date), key=repr)
+    figures = {
+        repr(offer.model_dump(exclude={"name", "match", "peak_tflops", "price_source", "price_date"}))
+        for offer in latest
+    }
     if len(figures) > 1:
         problems.append(f"Imported reports give {name} different prices, and none has the later price_date.")
-    elif latest and latest[0].problem:
+    elif latest[0].problem:
         problems.append(f"The imported price of {name} is left out: {latest[0].problem}.")
-    elif latest:
+    else:
         return latest[0]
     return None
 

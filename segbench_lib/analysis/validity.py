@@ -10,11 +10,13 @@ import numpy as np
 import pandas as pd
 
 from segbench_lib.analysis.best_case import HOST_BOUND_BELOW, is_quiet
-from segbench_lib.analysis.tables import GIB, GROUPS
+from segbench_lib.analysis.groups import GROUPS
+from segbench_lib.analysis.tables import GIB
 from segbench_lib.records.method import TIMER_SLACK
 
 UNWITNESSED_BELOW = 0.1  # timed steps that cover less of an epoch cannot be confirmed by its wall time
 UNSTEADY_FROM = 1.1
+MOST_FROM_OTHER_WORK = 8  # clocks that differ by more times than this are at fault, however busy the machine
 LEAST_SEEDS = 3
 LEAKED_PIXELS = 0.01
 NEAR_DUPLICATES = 0.1
@@ -30,9 +32,9 @@ FINDING_COLUMNS = ["record", "rule", "check", "effect", "affects", "tripped"]
 class Rule(NamedTuple):
     """A test of each run. It trips where `measure` is above `limit`, and could not be checked where that is NaN.
 
-    `check` is the flag that it raises, and `affects` names groups of columns in tables.GROUPS. Its effect on them:
+    `check` is the flag that it raises, and `affects` names groups of columns in groups.py. Its effect on them:
     void    they are wrong, and no verdict uses them
-    retime  they are too slow, and give way to undisturbed runs where there are any
+    retime  they are too slow, and give way to other runs where there are any
     slow    they are too slow, and count as a lower bound
     mark    they count, with a warning
     """
@@ -51,15 +53,16 @@ def _seen(name: str) -> Callable[[pd.DataFrame], pd.Series]:
 
 _PEAK = "above the peak"
 _CLOCK = "contradicted by wall time"
+_LONE = "one slow launch"
 _MEMORY = "not a true peak"
 RULES = {
     "wall_peak": Rule(_PEAK, "void", WALL, lambda r: r.train_tflops / r.limit_tflops, 1),
     "step_peak": Rule(_PEAK, "void", ("step",), lambda r: r.step_tflops / r.limit_tflops, 1),
     "inference_peak": Rule(_PEAK, "void", QUERIES, lambda r: r.top_inference_tflops / r.limit_tflops, 1),
     # One clock times both steps and queries.
-    "window": Rule(_CLOCK, "void", ("step", *QUERIES), lambda r: r.step_over_window, TIMER_SLACK),
+    "window": Rule(_CLOCK, "void", ("step", *QUERIES), lambda r: r.step_over_window.where(~r.was_busy), TIMER_SLACK),
     "no_window": Rule(_CLOCK, "void", ("step", *QUERIES), lambda r: r.step_over_wall, 1 / UNWITNESSED_BELOW),
-    "fast_epochs": Rule(_CLOCK, "void", ("step", *WALL), lambda r: r.wall_over_window, TIMER_SLACK),
+    "fast_epochs": Rule(_CLOCK, "void", ("step", *WALL), lambda r: r.wall_over_window.where(~r.was_busy), TIMER_SLACK),
     "stated_rate": Rule(_CLOCK, "void", WALL, lambda r: abs(r.stated_samples_per_s / r.train_samples_per_s - 1), 0.01),
     "stated_score": Rule("scores restated", "mark", ("quality",), lambda r: abs(r.stated_mean_iou - r.mean_iou), 1e-3),
     "busy_epochs": Rule("disturbed", "retime", ("throughput", "energy", "warm_up"), _seen("training")),
@@ -67,9 +70,19 @@ RULES = {
     "busy_run": Rule("disturbed", "slow", ("target",), _seen("training")),
     "busy_steps": Rule("disturbed", "retime", ("step",), _seen("step")),
     "busy_queries": Rule("disturbed", "retime", QUERIES, _seen("inference")),
+    # On a busy machine, other work is the likelier cause of clocks that disagree. The figures are of no more use.
+    "busy_window": Rule(
+        "disturbed", "void", ("step", *QUERIES), lambda r: r.step_over_window.where(r.was_busy), TIMER_SLACK
+    ),
+    "busy_wall": Rule(
+        "disturbed", "void", ("step", *WALL), lambda r: r.wall_over_window.where(r.was_busy), TIMER_SLACK
+    ),
     "busy_search": Rule("disturbed autotuning", "mark", (*WALL, "step", *QUERIES), lambda r: r.doubted_losers),
     "slow_epochs": Rule("unsteady", "slow", (*WALL, "energy"), lambda r: r.unexplained_training, UNSTEADY_FROM),
     "slow_queries": Rule("unsteady", "slow", QUERIES, lambda r: r.unexplained_inference, UNSTEADY_FROM),
+    "lone_epochs": Rule(_LONE, "retime", (*WALL, "energy"), lambda r: r.lone_slow_training, 1),
+    "lone_batches": Rule(_LONE, "retime", ("inference",), lambda r: r.lone_slow_inference, 1),
+    "lone_queries": Rule(_LONE, "retime", ("latency",), lambda r: r.lone_slow_latency, 1),
     "starved": Rule("host-bound", "slow", (*WALL, "energy"), lambda r: 1 / r.fed_share, 1 / HOST_BOUND_BELOW),
     "shared_frames": Rule("leakage", "mark", ("quality",), lambda r: r.shared_test_crops),
     "near_frames": Rule("leakage", "mark", ("quality",), lambda r: r.near_test_frames, NEAR_DUPLICATES),
@@ -79,6 +92,7 @@ RULES = {
     "mapped_files": Rule(_MEMORY, "void", ("memory",), lambda r: r.counts_more_files),
     "parity": Rule("parity", "mark", (*GROUPS,), lambda r: r.parity_failed.astype(float).where(r.output_error.notna())),
     "lower_quality": Rule("lower quality", "mark", ("quality", *WALL, *QUERIES), lambda r: r.trails_by),
+    "diverged": Rule("diverged", "mark", ("quality", "target"), lambda r: r.diverged_seeds.where(r.mean_iou.notna())),
     "few_seeds": Rule("too few seeds", "mark", ("quality",), lambda r: LEAST_SEEDS - r.seeds),
     "warm_ups": Rule("restarted", "void", ("warm_up",), lambda r: r.warm_ups, 1),
     "other_release": Rule("measured differently", "void", ("latency", "warm_up"), lambda r: r.meets_later_format),
@@ -92,7 +106,7 @@ def check_runs(runs: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     runs = pd.concat([runs, _derived_columns(runs)], axis=1)
 
     # Seeds are counted once those whose time to target cannot be used are set aside.
-    is_timed = runs.to_targets_s.notna()
+    is_timed = runs.to_target_s.notna()
     is_usable = is_timed
     for rule in RULES.values():
         if rule.effect == "void" and "target" in rule.affects:
@@ -120,15 +134,19 @@ def _derived_columns(runs: pd.DataFrame) -> pd.DataFrame:
     rival_leaves_files_out = (runs.is_cpu & ~runs.counts_files).groupby(runs.experiment).transform("any")
     # On a card, format 1 sent labels back as int32, and let compiled runs share a cache.
     has_later_rival = (~runs.is_first_format).groupby(runs.workload).transform("any")
+    step_over_window = runs.step_samples_per_s / runs.window_samples_per_s
+    # Load on the probe explains epochs that outran it. It never excuses the step timer, which may be the liar.
+    wall_over_window = (runs.train_samples_per_s / runs.window_samples_per_s).where(is_probe_quiet)
+    saw_other_work = ~is_quiet(runs.training_signs + runs.step_signs + runs.inference_signs)
     columns = {
         "meets_later_format": runs.is_first_format & ~runs.is_cpu & has_later_rival,
+        "was_busy": saw_other_work & ~(np.fmax(step_over_window, wall_over_window) > MOST_FROM_OTHER_WORK),
         "counts_more_files": (runs.counts_files & rival_leaves_files_out).where(runs.peak_allocated_gib.notna()),
         "limit_tflops": peak_tflops.fillna(MATRIX_SLACK * runs.matrix_tflops.where(is_probe_quiet)),
         "step_tflops": runs.step_samples_per_s / runs.cards * runs.train_flops / 1e12,
         "top_inference_tflops": runs.top_inference_samples_per_s * runs.forward_flops / 1e12,
-        "step_over_window": runs.step_samples_per_s / runs.window_samples_per_s,
-        # Load on the probe explains epochs that outran it. It never excuses the step timer, which may be the liar.
-        "wall_over_window": (runs.train_samples_per_s / runs.window_samples_per_s).where(is_probe_quiet),
+        "step_over_window": step_over_window,
+        "wall_over_window": wall_over_window,
         "step_over_wall": (runs.step_samples_per_s / runs.train_samples_per_s).where(runs.window_samples_per_s.isna()),
         "unexplained_training": runs.slowed_by.where(is_quiet(runs.training_signs)),
         "unexplained_inference": runs.inference_slack.where(is_quiet(runs.inference_signs)),

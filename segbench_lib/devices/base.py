@@ -58,6 +58,10 @@ class Meter:
         """Read the card's power draw."""
         return None
 
+    def power_limit_w(self) -> float | None:
+        """Read the most that the card is allowed to draw."""
+        return None
+
     def clock_mhz(self) -> float | None:
         """Read the clock of the card's compute units."""
         return None

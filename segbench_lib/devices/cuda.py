@@ -165,6 +165,9 @@ class _NvmlMeter(Meter):
     def power_w(self) -> float | None:
         return self._read(self._nvml.nvmlDeviceGetPowerUsage, scale=1e-3)
 
+    def power_limit_w(self) -> float | None:
+        return self._read(self._nvml.nvmlDeviceGetEnforcedPowerLimit, scale=1e-3)
+
     def clock_mhz(self) -> float | None:
         return self._read(self._nvml.nvmlDeviceGetClockInfo, self._nvml.NVML_CLOCK_SM)
 

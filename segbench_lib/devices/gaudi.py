@@ -263,6 +263,9 @@ class _HlmlMeter(Meter):
     def power_w(self) -> float | None:
         return self._read("hlmlDeviceGetPowerUsage", scale=1e-3)
 
+    def power_limit_w(self) -> float | None:
+        return self._read("hlmlDeviceGetPowerManagementLimit", scale=1e-3)
+
     def clock_mhz(self) -> float | None:
         return self._read("hlmlDeviceGetClockInfo", 0)  # HLML_CLOCK_SOC
 

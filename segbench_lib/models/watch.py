@@ -11,27 +11,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from segbench_lib.files import digest, from_project, project_folder
 from segbench_lib.models.build import build_model, layers_digest
 from segbench_lib.models.randomness import seeded
 from segbench_lib.models.segmenter import Segmenter
 from segbench_lib.params.schema import TrainingSettings
-from segbench_lib.records.inputs import UNSEEN
+from segbench_lib.records.inputs import OPERATIONS, UNSEEN
 from segbench_lib.records.model_code import WEIGHTS, Watched, content_digest, file_digest, is_library, search_path
 
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/run")  # their files change for reasons of their own
 
 
-def watch(models: list[TrainingSettings], shape: tuple[int, int, int], try_loss: Callable[[], object]) -> Watched:
+def watch(models: list[TrainingSettings], shape: tuple[int, int, int], try_loss: Callable[[], float | None]) -> Watched:
     """Try each model twice. `shape` gives the classes and a crop's sides. The process should end afterwards."""
     loaded_before = {name.partition(".")[0] for name in sys.modules}
     files = _OpenedFiles()
     tries = []
+    losses = set()
     try:
         for _ in range(2):
             files.written.clear()  # a cache that the first try filled is an input of the second
-            try_loss()
+            losses.add(try_loss())
             tries.append([_behaviour(settings, *shape) for settings in models if ":" in settings.model])
     except Exception:  # a run will meet the same error and explain it, unless it lies with this machine alone
         return Watched(search_path=search_path(), network={UNSEEN: secrets.token_hex(8)})
@@ -48,7 +50,9 @@ def watch(models: list[TrainingSettings], shape: tuple[int, int, int], try_loss:
     for topic in tries[0][0] if tries[0] else ():
         first, second = ([found[topic] for found in one_try] for one_try in tries)
         if first == second:  # or else it is random, and says nothing of a change
-            network[topic] = digest(first)
+            network[topic] = first[0] if topic == OPERATIONS and len(first) == 1 else digest(first)
+    if len(losses) == 1 and (loss := losses.pop()) is not None:
+        network["loss"] = digest(f"{loss:.4g}")
     return Watched(search_path=search_path(), files=sorted(map(from_project, own)), network=network)
 
 
@@ -60,10 +64,25 @@ def _behaviour(settings: TrainingSettings, classes: int, height: int, width: int
     network = Segmenter(model)
     with seeded(0):
         images = torch.rand(2, 3, height, width)
-        mean_output = network.eval()(images[:1]).double().abs().mean().item()
+        with _Counter() as counter:
+            output = network.eval()(images[:1])
+        mean_output = output.double().abs().mean().item()
         network.train().heads(images)
     # Rounded, since processors differ in the last bits.
-    return {"layers": layers_digest(model), "first weights": f"{weights_sum:.6g}", "output": f"{mean_output:.4g}"}
+    rounded = {"first weights": f"{weights_sum:.6g}", "output": f"{mean_output:.4g}"}
+    return {"layers": layers_digest(model), **rounded, OPERATIONS: str(counter.values)}
+
+
+class _Counter(TorchFunctionMode):
+    """Counts the values that torch's functions return. That shows work without weights or FLOPs, such as pooling."""
+
+    values = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.values += result.numel()
+        return result
 
 
 class _OpenedFiles:
@@ -86,7 +105,8 @@ class _OpenedFiles:
     def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
             path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100 (links keep their names)
-            (self.written if arguments[2] & (os.O_WRONLY | os.O_RDWR) else self.read).add(path)
+            # Opening for both, as numpy's memmap does unless told, is still reading.
+            (self.written if arguments[2] & (os.O_WRONLY | os.O_CREAT) else self.read).add(path)
 
 
 def _module_files(loaded_before: set[str]) -> set[Path]:

@@ -43,12 +43,16 @@ class _Priced(Settings):
     price_source: str | None = None
 
     @property
+    def date_parts(self) -> tuple[int, ...]:
+        """The year, month and day of the price, as far as they are given. Empty for any other text."""
+        is_in_order = re.fullmatch(r"[0-9]{4}(-[0-9]+){0,2}", self.price_date or "")
+        return tuple(map(int, is_in_order[0].split("-"))) if is_in_order else ()
+
+    @property
     def problem(self) -> str | None:
         """Why this price cannot be used. It is no error of the schema, since an earlier report may hold one."""
-        found = re.fullmatch(r"([0-9]{4})-([0-9]+)(?:-([0-9]+))?", self.price_date or "")
         try:
-            if found:
-                date(int(found[1]), int(found[2]), int(found[3] or 1))
+            date(*(*self.date_parts, 1, 1, 1)[:3])
         except (ValueError, OverflowError):
             return f"price_date {self.price_date} is no date. Write it as year-month-day"
         return None
@@ -112,7 +116,8 @@ class Machine(_Priced):
 
         With None for `cards`, the work is on the CPU. It then takes the whole machine, and draws `host_watts`.
         """
-        share = cards / self.cards if cards and self.cards else 1
+        share = self._share(cards)
+        hours_of_life = self.hours_of_life(cards)
         if cards is None:
             cards = 1
             card_watts = 0.0
@@ -120,12 +125,18 @@ class Machine(_Priced):
             return self.usd_per_hour * cards
         if self.node_usd_per_hour:
             return self.node_usd_per_hour * share
-        assert self.purchase_usd is not None and self.life_years and self.utilisation and self.usd_per_kwh is not None
+        assert self.purchase_usd is not None and self.usd_per_kwh is not None
         if card_watts is None and self.usd_per_kwh:
             return None
-        capital = self.purchase_usd / (self.life_years * HOURS_A_YEAR * self.utilisation)
         watts = self.host_watts * share + (card_watts or 0) * cards
-        return capital * share + watts / 1e3 * self.usd_per_kwh
+        return self.purchase_usd / hours_of_life + watts / 1e3 * self.usd_per_kwh
+
+    def hours_of_life(self, cards: int | None) -> float:
+        """Return the hours of work on `cards` cards over which a purchase is spread. NaN if it is rented."""
+        return (self.life_years or math.nan) * HOURS_A_YEAR * (self.utilisation or math.nan) / self._share(cards)
+
+    def _share(self, cards: int | None) -> float:
+        return cards / self.cards if cards and self.cards else 1
 
 
 class Price(NamedTuple):

@@ -7,7 +7,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from typing_extensions import Self
 
 from segbench_lib.params import types
-from segbench_lib.params.sections import CameraSettings, Cluster, PythonEnvironment, ScreenSettings, SweepSettings
+from segbench_lib.params.sections import (
+    CameraSettings,
+    Cluster,
+    PythonEnvironment,
+    ScreenSettings,
+    SweepSettings,
+    Workload,
+)
 from segbench_lib.params.tune import Tune
 from segbench_lib.params.types import (
     EVERY_STAGE,
@@ -23,7 +30,7 @@ from segbench_lib.params.types import (
 )
 
 PROFILE_FORMAT = 1
-RULES = ("target_miou", "speed_margin", "quality_margin")  # by which a report judges
+RULES = ("target_miou", "speed_margin", "quality_margin", "workload")  # by which a report judges
 
 
 def _switch(value: Any) -> Any:
@@ -134,6 +141,7 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
     target_miou: Annotated[float, Field(gt=0, le=1)] | None = setting(None, "tune")
     speed_margin: Annotated[float, Field(ge=0, le=1)] = 0.03
     quality_margin: Annotated[float, Field(gt=0, le=1)] = 0.03
+    workload: Workload = Workload()
     machine: MachineName | None = None
     retimes: Annotated[int, Field(ge=0, le=20)] = 2
     quiet_wait_s: Annotated[float, Field(ge=0, le=86_400)] = 120.0
@@ -176,8 +184,9 @@ class Params(DataSettings, TrainingSettings, MeasuringSettings):
 
     @property
     def given_rules(self) -> dict[str, Any]:
-        """The target and the margins. One that the user has not given is None, since an imported report may."""
-        return {name: getattr(self, name) if name in self.model_fields_set else None for name in RULES}
+        """The target, margins and workload. One that the user has not given is None, since an imported report may."""
+        given = self.model_dump(include=self.model_fields_set & set(RULES))
+        return {name: given.get(name) for name in RULES}
 
     def pick(self, *groups: type[Settings]) -> dict[str, Any]:
         """Return the settings of some groups, as plain JSON values."""

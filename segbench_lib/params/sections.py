@@ -1,4 +1,4 @@
-"""Settings that a profile gives in sections of their own: screen, cameras, sweep, environments and cluster."""
+"""Settings that a profile gives in sections of their own, such as screen, sweep and cluster."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -16,6 +16,13 @@ def _frame_size(text: str) -> str:
 
 class ScreenSettings(Settings):
     minutes: Annotated[float, Field(gt=0, le=1440)] = 10.0
+
+
+class Workload(Settings):
+    """A year's work, which the report prices."""
+
+    trainings_per_year: Annotated[float, Field(ge=0, le=1e15)] | None = None
+    images_per_year: Annotated[float, Field(ge=0, le=1e15)] | None = None
 
 
 class CameraSettings(Settings):

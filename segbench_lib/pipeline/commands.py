@@ -17,6 +17,7 @@ from segbench_lib.pipeline import discovery, plan
 from segbench_lib.pipeline.discovery import Devices
 from segbench_lib.pipeline.executor import Executor
 from segbench_lib.pipeline.forecast import Forecast, has_screenings, how_to_screen
+from segbench_lib.pipeline.kernel import check_parameters
 from segbench_lib.pipeline.planner import begin_batch, update_folder
 from segbench_lib.pipeline.retime import warn_if_busy
 from segbench_lib.pipeline.screen import Screen
@@ -97,6 +98,7 @@ def _check_files(request: Request) -> None:
     for stage in request.stages:
         for name in (*_NOTEBOOKS[stage], REPORT):
             Notebook(name)
+    check_parameters(Notebook(REPORT), request.params.given_rules)
 
 
 @contextmanager

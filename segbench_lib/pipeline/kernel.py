@@ -102,7 +102,7 @@ def execute(
         return None if most_s is None else max(0.01, deadline - time.monotonic())
 
     notebook = Notebook(name)
-    _check_parameters(notebook, parameters)
+    check_parameters(notebook, parameters)
     for logger in ("papermill", "traitlets", "asyncio"):  # the last would add a traceback to an interrupt
         logging.getLogger(logger).setLevel(logging.CRITICAL)
     scrubber = Scrubber.of_results(Path(parameters.get("workdir", "."), "executed", parameters.get("results", "")))
@@ -132,7 +132,7 @@ def execute(
         )
 
 
-def _check_parameters(notebook: Notebook, parameters: dict[str, Any]) -> None:
+def check_parameters(notebook: Notebook, parameters: dict[str, Any]) -> None:
     """Refuse a user's copy that lacks a parameter, since it would pass over the value and do something else."""
     missing = [name for name, value in parameters.items() if value is not None and name not in notebook.parameters]
     if missing:

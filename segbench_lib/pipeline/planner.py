@@ -16,7 +16,7 @@ from segbench_lib.pipeline.discovery import Devices
 from segbench_lib.pipeline.environments import ask, entry_for, variable_digests
 from segbench_lib.pipeline.plan import plan as planned_runs
 from segbench_lib.pipeline.plan import tuning_devices
-from segbench_lib.pipeline.reruns import Decision, Wanted
+from segbench_lib.pipeline.reruns import RerunDecision, Wanted
 from segbench_lib.records.folder import read_own
 from segbench_lib.records.inputs import Facts, facts_of, inputs_now, models_of
 from segbench_lib.records.method import STUDY_CLASSES
@@ -35,8 +35,7 @@ _COMMANDS = {"train": "report", "screen": "screen", "sweep": "sweep", "tune": "t
 def begin_batch(plan: Plan, params: Params) -> None:
     """Note that a command starts. Call it before the command saves its settings over those of the last."""
     is_first = plan.batch is None
-    plan.batch = plan.next_batch()
-    plan.claim_name(params)
+    plan.batch = plan.next_batch(params)
     plan.variables = variable_digests(params)
     if is_first and plan.earlier_variables is not None:
         for command in _COMMANDS.values():
@@ -92,11 +91,9 @@ class StagePlanner:
         self._replaced = [entry for entry in self._of_stage if entry.id in replaced]
         self._models = self.params.models if self.stage in ("train", "screen") else [self.params.model]
 
-    def decide(self, redo: bool = False) -> Decision:
+    def decide(self, redo: bool = False) -> RerunDecision:
         """Decide which records stand."""
-        for device in [""] if self.stage == "tune" else self.devices:
-            for model in self._models:
-                self.inputs(device, model)
+        self._watch_models()
         standing = [entry for entry in self._of_stage if entry not in self._replaced]
         # A job that is requeued must not redo what its own command has done.
         redo = redo and not any(getattr(entry.record, "batch", None) == self.plan.batch for entry in standing)
@@ -105,9 +102,17 @@ class StagePlanner:
         decision = reruns.decide(standing, self.plan, wanted)
         # A replaced record may be a baseline, and so must go and come back with its settings.
         for entry in self._replaced:
-            standings = reruns.decide([entry], self.plan, wanted).standings
-            decision.standings[entry] = "outdated" if standings[entry] == "outdated" else "current"
+            alone = reruns.decide([entry], self.plan, wanted)
+            decision.standings[entry] = "outdated" if alone.standings[entry] == "outdated" else "current"
+            for name in alone.done.keys() & decision.reasons.keys():
+                decision.reasons[name] = "an earlier --redo did not finish"
         return decision
+
+    def _watch_models(self) -> None:
+        """Note in the plan what each model rests on now, for the kernels to state in their records."""
+        for device in [""] if self.stage == "tune" else self.devices:
+            for model in self._models:
+                self.inputs(device, model)
 
     def inputs(self, device: str, model: str) -> Inputs:
         """Return the inputs that work on this device and model would have now, and note them for its kernel."""
@@ -123,13 +128,15 @@ class StagePlanner:
             self._inputs[device, model] = inputs
         return self._inputs[device, model]
 
-    def note(self, decision: Decision, redo: bool) -> None:
+    def note(self, decision: RerunDecision, redo: bool) -> None:
         """Write a decision into the plan."""
         plan = self.plan
         plan.standings |= {entry.id: standing for entry, standing in decision.standings.items()}
         plan.standings |= {entry.id: "outdated" for entry in self._outdated_failures()}
         name = self.params.machine or ""
-        plan.machines |= {entry.id: name for entry in decision.ours if name != (entry.machine or "")}
+        plan.machines |= {
+            entry.id: name for entry in [*decision.ours, *self._ours_in_other_stages()] if name != (entry.machine or "")
+        }
         if self.dataset and self.stage == "train":
             plan.classes[self.dataset.info.fingerprint] = [info.name for info in self.dataset.info.classes]
         if self.stage == "sweep":
@@ -151,7 +158,7 @@ class StagePlanner:
         names = {"train": ["results_*", "retimed_*"], "screen": ["screen_*"], "tune": ["tuning"]}
         return names.get(self.stage, list(self._names))
 
-    def documented_files(self, decision: Decision) -> dict[str, Entry | None]:
+    def documented_files(self, decision: RerunDecision) -> dict[str, Entry | None]:
         """Return the record that each documented file name is to lead to, or None for one that is to go."""
         files: dict[str, Entry | None] = {}
         for name, entries in decision.done.items():
@@ -169,7 +176,7 @@ class StagePlanner:
                 files[entry.path.stem] = None
         return files | {name.removesuffix(".json"): None for name in self.unreadable if name.startswith("failed_")}
 
-    def describe_unlisted(self, decision: Decision) -> Iterator[str]:
+    def describe_unlisted(self, decision: RerunDecision) -> Iterator[str]:
         """Name the runs that stay though the command does not list them, so that no seed is dropped unnoticed."""
         others = sorted(name for name, entries in decision.done.items() if entries and name not in self._names)
         if others and self.stage == "train":
@@ -264,6 +271,18 @@ class StagePlanner:
             except SegbenchError as error:
                 print(f"Could not check whether the driver of {device} has changed: {error}", flush=True)
         return {name: fact for name, fact in found.facts.items() if fact is not None}
+
+    def _ours_in_other_stages(self) -> Iterator[Entry]:
+        """Yield what this host has measured on the listed devices in other stages. A new name covers that too."""
+        hardware = {(found.facts or {}).get("the hardware", found.hardware) for found in self.devices.values()}
+        for entry in self._entries:
+            is_listed = entry not in self._of_stage and entry.facts.get("the hardware") in hardware
+            if (
+                is_listed
+                and isinstance(entry.record, Record)
+                and self.plan.was_made_on_this_host(entry.record, self.params)
+            ):
+                yield entry
 
     def _outdated_failures(self) -> Iterator[Entry]:
         """Yield the failures of work that is about to be tried again, or that had other inputs."""

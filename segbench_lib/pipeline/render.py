@@ -41,3 +41,23 @@ def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
             execute(REPORT, executed, parameters, OWN_PYTHON, quiet=True)
         answers = publish(executed, out, params.name, stages)
     print("", *answers, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")
+
+
+def is_slower(params: Params) -> bool:
+    """Say whether a machine's latest software is surely slower than its last, and print the finding."""
+    from segbench_lib.analysis import evidence, sides  # they load pandas
+    from segbench_lib.report.cautions import change_in_words
+
+    history = evidence.load(
+        params.name, params.workdir, hardware_table=params.hardware_table, **params.given_rules
+    ).history
+    latest = history[history.question.isin(sides.SPEEDS) & ~history.after.isin(history.before)]
+    slower = latest[latest.change == "worse"]
+    for row in slower.itertuples():
+        print(f"Slower than its baseline: {row.after}: {change_in_words(row)}.")
+    if latest.empty:
+        print("Not checked for a slowdown: no machine has a baseline from other software.")
+    elif slower.empty:
+        undecided = (latest.change == "undecided").sum()
+        print(f"No machine is surely slower than its baseline. {undecided} of {len(latest)} comparisons are undecided.")
+    return not slower.empty

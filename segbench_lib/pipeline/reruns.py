@@ -41,7 +41,7 @@ class Wanted:
 
 
 @dataclass
-class Decision:
+class RerunDecision:
     """What is to become of a stage's records."""
 
     standings: dict[Entry, Standing] = field(default_factory=dict)
@@ -52,39 +52,53 @@ class Decision:
     left_out: dict[str, str] = field(default_factory=dict)  # why work that the report showed is no longer in it
 
 
-def decide(entries: list[Entry], plan: Plan, wanted: Wanted) -> Decision:
+def decide(entries: list[Entry], plan: Plan, wanted: Wanted) -> RerunDecision:
     """Decide on a stage's records. None of `entries` has been replaced for good."""
-    decision = Decision()
+    decision = RerunDecision()
     by_name = defaultdict(list)
     for entry in sorted(entries, key=_precedence, reverse=True):
         by_name[name_of(entry.record, wanted.params)].append(entry)
     for name, alike in by_name.items():
-        here = None  # the facts of the record that stands. A login node knows no better
-        for entry in alike:
-            assert isinstance(entry.record, Record)
-            facts = (here or {}) | wanted.facts.get(entry.record.work_device, {})
-            standing, changes = _judge(entry, plan, wanted, facts if wanted.stage != "screen" else {})
-            if not changes and wanted.redo and name in wanted.names:
-                decision.redone[name].append(entry)
-                changes = [REDO]
-            elif not changes and decision.done[name] and entry.standing == "outdated" and wanted.stage != "screen":
-                standing = "outdated"  # a repeat that an earlier release set aside
-            elif not changes:
-                decision.done[name].append(entry)
-                here = here or entry.facts
-            decision.standings[entry] = standing
-            is_same_hardware = not changed_facts(entry.facts, facts).keys() & set(HARDWARE)
-            if standing != "outdated" and is_same_hardware and _is_from_here(entry, plan, wanted.params):
-                decision.ours.append(entry)
-            if changes:
-                decision.reasons.setdefault(name, some(changes, most=8))
-            if changes and standing == "outdated" and entry.standing != "outdated":
-                decision.left_out.setdefault(name, some(changes, most=8))
-        if decision.done[name] or name not in wanted.names:
-            decision.reasons.pop(name, None)
-        if name in decision.reasons or decision.done[name]:
-            decision.left_out.pop(name, None)
+        changes = _sort_records(name, alike, plan, wanted, decision)
+        if not changes or name in decision.done:
+            continue
+        if name in wanted.names:
+            decision.reasons[name] = some(next(iter(changes.values())), most=8)
+            continue
+        dropped = [
+            entry for entry in changes if entry.standing != "outdated" and decision.standings[entry] == "outdated"
+        ]
+        if dropped:
+            decision.left_out[name] = some(changes[dropped[0]], most=8)
     return decision
+
+
+def _sort_records(
+    name: str, alike: list[Entry], plan: Plan, wanted: Wanted, decision: RerunDecision
+) -> dict[Entry, list[str]]:
+    """Enter the records of one piece of work into the decision. Returns those that do not stand, with the reasons."""
+    not_standing = {}
+    for entry in alike:
+        assert isinstance(entry.record, Record)
+        done = decision.done.get(name, [])
+        # A login node knows few facts, and takes the rest from the record that stands.
+        facts = (done[0].facts if done else {}) | wanted.facts.get(entry.record.work_device, {})
+        standing, changes = _judge(entry, plan, wanted, facts)
+        if changes:
+            not_standing[entry] = changes
+        elif wanted.redo and name in wanted.names:
+            decision.redone[name].append(entry)
+            not_standing[entry] = [REDO]
+        elif done and entry.standing == "outdated" and wanted.stage != "screen":
+            standing = "outdated"  # a repeat that an earlier release set aside
+        else:
+            decision.done[name].append(entry)
+        decision.standings[entry] = standing
+
+        is_same_hardware = not changed_facts(entry.facts, facts).keys() & set(HARDWARE)
+        if standing != "outdated" and is_same_hardware and _is_from_here(entry, plan, wanted.params):
+            decision.ours.append(entry)
+    return not_standing
 
 
 def name_of(record: object, params: Params) -> str:
@@ -98,7 +112,7 @@ def name_of(record: object, params: Params) -> str:
     return f"sweep_{device_slug(record.device)}" if isinstance(record, SweepRecord) else "tuning"
 
 
-def describe(decision: Decision, is_dry: bool = False) -> Iterator[str]:
+def describe(decision: RerunDecision, is_dry: bool = False) -> Iterator[str]:
     """Say what is done again or left out, and why."""
     verbs = ("Would do {} again", "Would leave out {}") if is_dry else ("Doing {} again", "Leaving out {}")
     for verb, reasons in zip(verbs, (decision.reasons, decision.left_out), strict=True):
@@ -161,7 +175,10 @@ def _is_from_here(entry: Entry, plan: Plan, params: Params) -> bool:
     """Say whether a record is of this machine, under its present name or an earlier one."""
     if entry.machine and entry.machine == params.machine:
         return True
-    return entry.origin == plan.origin and plan.is_same_host(entry.machine, params.machine)
+    assert isinstance(entry.record, Record)
+    # A container gets a new host name each time, so with no name on either side the folder is all there is to go by.
+    both_unnamed = not entry.machine and not params.machine and entry.origin == plan.origin
+    return both_unnamed or plan.was_made_on_this_host(entry.record, params)
 
 
 def _precedence(entry: Entry) -> tuple[bool, int, str, str]:

@@ -54,10 +54,13 @@ class _Series:
 
 def is_settled(params: Params, since: str) -> bool:
     """Say whether more launches would change no verdict on the configurations that were launched `since` then."""
-    from segbench_lib.analysis import evidence  # it loads pandas, which no other command needs in its own process
+    from segbench_lib.analysis import (
+        evidence,
+        stopping,
+    )  # they load pandas, which no other command needs in its own process
 
     loaded = evidence.load(params.name, params.workdir, hardware_table=params.hardware_table, **params.given_rules)
-    return evidence.is_settled(loaded, since)
+    return stopping.is_settled(loaded, since)
 
 
 class Screen:

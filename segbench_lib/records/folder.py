@@ -132,7 +132,7 @@ class _Reader:
         entry.origin = entry.origin or label.origin
         entry.revision = max(entry.revision, label.revision)
         entry.source = label.source
-        entry.terms = [terms._replace(machine=entry.machine)] if terms else []
+        entry.terms = [terms._replace(machine=entry.machine, is_passed_on=label.is_passed_on)] if terms else []
         entry.machine = label.machine or entry.machine
         entry.naming = label.naming
         self.contents.entries.append(entry)
@@ -157,6 +157,7 @@ class _Reader:
 def _lay_over(entry: Entry, record: Record, plan: Plan | None) -> None:
     """Give the record in memory the names that hold now. Its file stays as it is."""
     adopted = plan.inputs_of(record) if plan and not record.inputs else None
+    entry.inputs = record.inputs or adopted
     if isinstance(record, Failure):
         record.machine = entry.machine
     for environment in record.made_on:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,16 +16,28 @@ from pydantic import TypeAdapter, ValidationError
 
 from segbench_lib.errors import InputError, some
 from segbench_lib.files import digest, locked, read_bytes, write_bytes
-from segbench_lib.params import Params
+from segbench_lib.params import Params, load
+from segbench_lib.params.saved import saved_settings
 from segbench_lib.params.types import MachineName
 from segbench_lib.params.yaml_text import dump_yaml
 from segbench_lib.records.folder import read_folder
 from segbench_lib.records.schema import Record
-from segbench_lib.records.share import MANIFEST, PRIVATE, Bundle, Label, Manifest, bundle_of, parse_terms, unpack_bundle
+from segbench_lib.records.share import (
+    MANIFEST,
+    PRIVATE,
+    Bundle,
+    Label,
+    Manifest,
+    bundle_of,
+    parse_terms,
+    shared_settings,
+    unpack_bundle,
+)
 from segbench_lib.records.store import KINDS, parse_record, read_if_sound, record_files, record_id
 from segbench_lib.units import plural
 
 _REPORTS = (".html", ".htm", ".zip")
+_BESIDE_RECORDS = ("dataset.json", "plan.json", "keys.json")  # which `*.json` takes in
 _STAGING = ".importing"  # no reader looks into it
 _LOCK_WAIT_S = 600
 
@@ -49,6 +61,8 @@ def import_files(paths: list[Path], params: Params, machine: str | None = None) 
         except ValidationError:
             raise InputError("--machine takes a name of 1 to 60 characters, on one line.") from None
     deliveries = [_check(name, bundle) for name, bundle in _bundles(paths)]
+    if not deliveries:
+        raise InputError(f"There are no records in {some(paths)}. Import the folder that it lies in.")
     names = sorted({name for delivery in deliveries for name in delivery.machines})
     if machine and len(names) > 1:
         raise InputError(f"These records are of several machines ({some(names)}), which --machine would merge.")
@@ -91,7 +105,7 @@ def _bundles(paths: list[Path]) -> Iterator[tuple[str, Bundle]]:
             yield path.name, unpack_bundle(path)
         elif path.suffix.lower() == ".pdf":
             raise InputError(f"{path} holds no records. Import the report's HTML, which does.")
-        else:
+        elif path.name not in _BESIDE_RECORDS:
             loose.setdefault(path.parent, []).append(path)
     for files in loose.values():
         records = ((file, read_bytes(file)) for file in files)
@@ -101,14 +115,20 @@ def _bundles(paths: list[Path]) -> Iterator[tuple[str, Bundle]]:
 def _folder_bundle(folder: Path) -> Bundle:
     """Take what a report of this results folder would hold."""
     if not record_files(folder):
-        inside = [found for found in (*folder.glob("*"), *folder.glob("executed/*")) if record_files(found)]
+        inside = [
+            found for found in (*folder.glob("*"), *folder.glob("executed/*"), folder.parent) if record_files(found)
+        ]
         inside += folder.glob("report.html")
         hint = f"Did you mean {some(sorted(inside))}?" if inside else ""
         raise InputError(f"There are no records in {folder}. {hint}")
     contents = read_folder(folder)
     for error in contents.unreadable.values():
         raise error
-    return bundle_of(contents.entries, contents.redone)
+    bundle = bundle_of(contents.entries, contents.redone)
+    with suppress(InputError, IndexError):  # it may have no settings, or ones that cannot be read here
+        saved = load(saved_settings(folder)[0], workdir=folder.parent.parent)
+        bundle = bundle._replace(terms=(shared_settings(folder, contents.entries, saved).text, "cards: []"))
+    return bundle
 
 
 def _check(name: str, bundle: Bundle) -> _Delivery:
@@ -130,7 +150,7 @@ def _check(name: str, bundle: Bundle) -> _Delivery:
             delivery.own_ids.append(id)
             delivery.machines.update(filter(None, [record.machine_name]))
     if not labels:
-        raise InputError(f"There are no records in {name}.")
+        raise InputError(f"There are no records in {name} that count. Finish its work, and then import it.")
     for is_passed_on in (False, True):
         together = sorted(id for id, label in labels.items() if label.is_passed_on == is_passed_on)
         for id in together:

@@ -19,6 +19,7 @@ METHODS: dict[Stage, int] = {"screen": 1, "train": 1, "sweep": 1, "tune": 1}
 Facts = dict[str, Any]  # of a machine, by the names that messages use. None where one is not known
 HARDWARE = ("the hardware", "the host's processor", "the host's core count", "the system")
 UNSEEN = "unseen"  # in `Inputs.network`, where the model could not be tried. Its value is drawn anew each time
+OPERATIONS = "amount of work"  # in `Inputs.network`: a count, and no digest, so that machines can be compared on it
 _LONGEST_SHOWN = 60  # characters of a value in a message
 
 

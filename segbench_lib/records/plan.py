@@ -43,7 +43,6 @@ class Plan(Stored):
     origin: str
     batches: int = 0  # so far, by commands and by hand
     batch: Batch | None = None  # of the latest command
-    hosts: dict[str, str] = {}  # where each name of a machine was last given, as a few digits that identify nobody
 
     # What only the command can see, for the kernels to state in their records. The last two are by `scope`.
     variables: Variables = {}
@@ -61,24 +60,25 @@ class Plan(Stored):
     # In a folder that an earlier release has worked in.
     earlier_variables: dict[str, Variables] | None = None  # by command
     adopted: dict[str, Adopted] = {}  # by `key device`
+    earlier_names: list[str] = []  # that it gave to this machine. The empty text is no name
+    earlier_host: str | None = None  # it noted none, so its work is taken for that of the first host since
 
-    def next_batch(self) -> Batch:
+    def next_batch(self, params: Params) -> Batch:
         self.batches += 1
-        return Batch(id=secrets.token_hex(8), origin=self.origin, number=self.batches)
+        host = self._host(params)
+        self.earlier_host = self.earlier_host or host
+        return Batch(
+            id=secrets.token_hex(8), origin=self.origin, host=host, number=self.batches, folder_name=params.name
+        )
 
-    def claim_name(self, params: Params) -> None:
-        """Note that this host now goes by the name in `machine`."""
-        name = params.machine or ""
-        host = "cluster" if params.cluster else digest(self.origin, socket.gethostname(), _machine_id())[:4]
-        # An earlier release noted no host, and took every name that was given here for this machine's.
-        self.hosts = {other: given_on or host for other, given_on in self.hosts.items()}
-        if self.hosts.get(name, host) != host:  # the name has records from elsewhere, which others must not join
-            self.hosts = {other: given_on for other, given_on in self.hosts.items() if given_on != host}
-        self.hosts[name] = host
+    def was_made_on_this_host(self, record: Record, params: Params) -> bool:
+        """Say whether a record is this host's own, so that a new `machine` only renames it."""
+        if record.batch:
+            return (record.batch.origin, record.batch.host) == (self.origin, self._host(params))
+        return (record.machine_name or "") in self.earlier_names and self.earlier_host == self._host(params)
 
-    def is_same_host(self, name: str | None, other_name: str | None) -> bool:
-        """Say whether two names were given on one host, so that the later only renames it."""
-        return self.hosts.get(name or "", name) == self.hosts.get(other_name or "", other_name)
+    def _host(self, params: Params) -> str:
+        return digest(self.origin, "cluster" if params.cluster else (socket.gethostname(), _machine_id()))[:4]
 
     def redo(self, name: str, ids: list[str]) -> None:
         """Replace some work for good. Its next attempt starts from nothing."""
@@ -142,7 +142,7 @@ def _new_plan(folder: Path) -> Plan:
     has_unfinished_work = any(folder.glob("checkpoints/*")) or any(folder.glob("tuning/*"))
     if any(batch is None for batch, _ in stamps) or (has_unfinished_work and not latest):
         plan.earlier_variables = {}
-        plan.hosts = dict.fromkeys(["", *legacy.read_notes(folder).machines], "")
+        plan.earlier_names = ["", *legacy.read_notes(folder).machines]
     return plan
 
 

@@ -136,7 +136,9 @@ class Batch(Stored):
 
     id: str
     origin: str  # drawn at random for each results folder, so that two unnamed machines can be told apart
+    host: str  # a few digits that identify nobody, but differ between the hosts that share or copy that folder
     number: Count  # it rises within that folder, whatever the clock says
+    folder_name: str  # under executed/, so that advice can name a command that goes on there
 
 
 class Inputs(Stored):
@@ -366,6 +368,7 @@ class Energy(Stored):
     scope: Literal["card only"] = "card only"
     source: str
     train_j: Amount | None
+    power_limit_w: Positive | None = None  # a lower one makes a slower machine of the same card
     readings: list[PowerReading]
 
 
@@ -522,6 +525,10 @@ class Failure(Record):
 
     def _measured(self) -> tuple[Any, ...]:
         return self.name, self.key, self.failed_at, self.batch.id if self.batch else self.machine
+
+    @property
+    def is_divergence(self) -> bool:
+        return self.kind == "Diverged" or (not self.kind and "training has diverged" in self.reason)  # format 1
 
     @property
     def machine_name(self) -> str | None:

@@ -114,7 +114,7 @@ def shared_settings(folder: Path, entries: list[Entry], rules: Params) -> Shared
         values["seeds"] = sorted({one.run.seed for one in results})
         values["recipes"] = sorted({one.run.recipe for one in results})
     own_data = next((one.data.name for one in results if one.data.origin == "files"), None)
-    values = map_texts(_last_part, values | {key: getattr(rules, key) for key in RULES})
+    values = map_texts(_last_part, values | rules.model_dump(include=set(RULES)))
     values = map_texts(Scrubber.of_results(folder).without_secrets, values)
     return SharedSettings(dump_yaml(values), bool(found), own_data)
 

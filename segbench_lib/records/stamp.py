@@ -23,6 +23,7 @@ class Stamp:
         self, params: Params, stage: Stage, device: str = "", data: str | None = None, is_planned: bool = False
     ):
         """`data` is its fingerprint. A command, which has planned the work, says so; its kernels need not."""
+        self._params = params
         self._folder = params.results_folder
         self._batch = None
         work = scope(stage, device, params.model)
@@ -37,7 +38,6 @@ class Stamp:
                 # A kernel that was started by hand has not got the profile's environment.
                 files = plan.watched.get(work, Watched()).model_copy(update={"network": {}})
                 self.inputs = inputs_now(params, stage, data, files)
-                plan.hosts.setdefault(params.machine or "", "")
                 plan.adopt(params, device, self.inputs)
         self._plan = plan
         self.key = plan.key(self.inputs, device)
@@ -61,7 +61,7 @@ class Stamp:
             record.id, record.batch, record.replaces = earlier.id, earlier.batch, earlier.replaces
         else:
             with editing_plan(self._folder) as plan:
-                record.batch = self._batch or plan.next_batch()
+                record.batch = self._batch or plan.next_batch(self._params)
                 record.replaces = list(self._plan.redone.get(name, Redo()).records)
                 if earlier and earlier.work_key == record.work_key:
                     record.replaces.append(earlier.measurement_id())

@@ -13,7 +13,7 @@ from segbench_lib.params.hardware import HardwareTable
 from segbench_lib.records.inputs import HARDWARE, facts_of
 from segbench_lib.records.legacy import same_method
 from segbench_lib.records.plan import Standing
-from segbench_lib.records.schema import Failure, Launch, Measured, Record, Result, Stored
+from segbench_lib.records.schema import Failure, Inputs, Launch, Measured, Record, Result, Stored
 from segbench_lib.records.store import device_slug, run_name, screen_name
 from segbench_lib.records.sweep import SweepRecord
 
@@ -24,6 +24,7 @@ class Terms(NamedTuple):
     settings: Params | None
     hardware: HardwareTable
     machine: str | None = None  # what that report called the machine of a record
+    is_passed_on: bool = False  # that report had only imported the record, so its price is hearsay
 
 
 @dataclass(eq=False)
@@ -43,6 +44,7 @@ class Entry:
     is_imported: bool = False
     terms: list[Terms] = field(default_factory=list)  # the margins and prices of the reports that brought it
     parent: "Entry | None" = None  # the run that it times again
+    inputs: Inputs | None = None  # the record's own, or those that the plan has matched it with
 
     @classmethod
     def of(cls, path: Path, record: Stored, id: str, checksum: bytes) -> "Entry":
@@ -57,6 +59,11 @@ class Entry:
     def batch_number(self) -> int:
         batch = getattr(self.record, "batch", None)
         return batch.number if batch else 0
+
+    @property
+    def host(self) -> str | None:
+        batch = getattr(self.record, "batch", None)
+        return batch.host if batch else None
 
     @property
     def date(self) -> str:
@@ -79,18 +86,31 @@ class Entry:
     @cached_property
     def work(self) -> str:
         """Equal for records of the same work on the same hardware and software, whatever their seeds."""
+        return digest(self.request, self.code)
+
+    @cached_property
+    def code(self) -> Any:
+        """The version of the network and of the notebook's steps."""
+        record = self.record
+        if isinstance(record, Measured):
+            return record.model.parameters, record.model.forward_flops, same_method(record.environment.code)
+        inputs = None if isinstance(record, Failure) else getattr(record, "inputs", None)
+        return inputs and (inputs.steps, tuple(sorted(inputs.files.items())))
+
+    @cached_property
+    def request(self) -> str:
+        """The rest of `work`: what was asked for, and of which hardware and software."""
         record = self.record
         if isinstance(record, Measured):
             settings = {name: value for name, value in record.params.items() if name != "seed"}
-            network = (record.model.parameters, record.model.forward_flops, same_method(record.environment.code))
             data = None if self.purpose == "screening" else record.data.fingerprint
             crop = (record.data.crop_height, record.data.crop_width)
             run = (record.run.device, record.run.recipe, record.run.cards)
-            return digest(self.purpose == "screening", run, settings, network, data, crop, self.facts)
+            return digest(self.purpose == "screening", run, settings, data, crop, self.facts)
         if isinstance(record, Failure):
             return record.name
         if isinstance(record, Record):
-            inputs = record.inputs and record.inputs.model_dump(exclude={"network", "variables"})
+            inputs = record.inputs and record.inputs.model_dump(exclude={"network", "variables", "steps", "files"})
             return digest(inputs or record.work_key, record.work_device, self.facts)
         return self.id
 
@@ -100,8 +120,9 @@ def records_that_count(entries: list[Entry], redone: set[str]) -> list[Entry]:
     entries = [_best_copy(copies) for copies in _grouped(entries, lambda entry: entry.id)]
     link_retimings(entries)
     counting = [entry for entry in _without_redone(entries, redone) if entry.standing != "outdated"]
+    _carry_names_over(counting)
     _name_lookalikes(counting)
-    whole = [entry for entry in counting if entry.purpose != "retiming"]
+    whole = list(_without_earlier_code([entry for entry in counting if entry.purpose != "retiming"]))
     kept: set[Entry] = set()
     for alike in _grouped(whole, lambda entry: (entry.machine, entry.machine or entry.origin, entry.work)):
         kept.update(_latest(alike))
@@ -110,7 +131,9 @@ def records_that_count(entries: list[Entry], redone: set[str]) -> list[Entry]:
             entry.standing = entry.parent.standing
             entry.machine = entry.parent.machine
             kept.add(entry)
-    kept.update(entry for entry in counting if entry.purpose == "retiming" and not entry.parent)
+    # A retiming that names its run goes where that goes. One from before format 3 may have come alone.
+    orphans = [entry for entry in counting if entry.purpose == "retiming" and not entry.parent]
+    kept.update(entry for entry in orphans if not getattr(entry.record, "run_id", None))
     unmended = [entry for entry in kept if not _is_mended(entry, kept)]
     return sorted(unmended, key=_place_in_report)
 
@@ -172,13 +195,27 @@ def _without_redone(entries: list[Entry], redone: set[str]) -> Iterable[Entry]:
             yield entry
 
 
+def _carry_names_over(entries: list[Entry]) -> None:
+    """Give the name that the reader gave a sender's records to those that it sends later."""
+    stamped = [entry for entry in entries if entry.host and entry.is_imported]
+    for alike in _grouped(
+        stamped, lambda entry: (entry.origin, entry.host, getattr(entry.record, "machine_name", None))
+    ):
+        given = {entry.machine for entry in alike if entry.naming}
+        if len(given) == 1:
+            [name] = given
+            for entry in alike:
+                entry.machine = name
+
+
 def _name_lookalikes(entries: list[Entry]) -> None:
     """Give names to machines that have none and the same hardware, since they would be taken for one."""
+    unnamed = [entry for entry in entries if not entry.machine and isinstance(entry.record, Record)]
+    copied = {alike[0].origin for alike in _grouped(unnamed, lambda entry: entry.origin) if _was_copied(alike)}
 
     def folder_of(entry: Entry) -> str:
-        return entry.origin or entry.source
+        return (entry.origin in copied and entry.host) or entry.origin or entry.source
 
-    unnamed = [entry for entry in entries if not entry.machine and isinstance(entry.record, Record)]
     apart: set[str] = set()
     for alike in _grouped(unnamed, lambda entry: tuple(map(entry.facts.get, HARDWARE))):
         if not alike[0].facts:
@@ -186,11 +223,28 @@ def _name_lookalikes(entries: list[Entry]) -> None:
         # Records before format 3 do not say where they were made. But one folder never holds the same run twice.
         same_runs = _grouped(alike, lambda entry: (entry.work, entry.seed))
         repeats_a_run = any(len(set(map(folder_of, same))) > 1 for same in same_runs)
-        if repeats_a_run or len({entry.origin for entry in alike} - {None}) > 1:
+        if repeats_a_run or len({folder_of(entry) for entry in alike if entry.origin}) > 1:
             apart.update(map(folder_of, alike))
     for entry in unnamed:
         if folder_of(entry) in apart:
             entry.machine = f"unnamed-{folder_of(entry)[:4]}"
+
+
+def _was_copied(entries: list[Entry]) -> bool:
+    """Say whether copies of one results folder went on, on two hosts: both gave a batch one number, or made one run."""
+    stamped = [entry for entry in entries if entry.host]
+    clashes = _grouped(stamped, lambda entry: entry.batch_number) + _grouped(
+        stamped, lambda entry: (entry.work, entry.seed)
+    )
+    return any(len({entry.host for entry in alike}) > 1 for alike in clashes)
+
+
+def _without_earlier_code(entries: list[Entry]) -> Iterable[Entry]:
+    """Leave out work that its folder has since done again with an edited network."""
+    for alike in _grouped(entries, lambda entry: (entry.origin, entry.machine, entry.request)):
+        last_revision = max(entry.revision for entry in alike)
+        vouched_for = {entry.code for entry in alike if entry.revision == last_revision}
+        yield from (entry for entry in alike if not entry.origin or entry.code in vouched_for)
 
 
 def _latest(alike: list[Entry]) -> Iterable[Entry]:

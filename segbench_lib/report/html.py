@@ -32,11 +32,14 @@ def title_of(body: BeautifulSoup) -> str:
 def to_html(body: BeautifulSoup, style: str) -> str:
     """Return the whole page."""
     style += Path(__file__).with_name("report.css").read_text()
+    script = (
+        f"<script>{Path(__file__).with_name('prices.js').read_text()}</script>" if body.select("[data-money]") else ""
+    )
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
         f"<title>{html.escape(title_of(body))}</title><style>{style}</style></head>"
-        f'<body><main class="segbench">{body}</main></body></html>\n'
+        f'<body><main class="segbench">{body}</main>{script}</body></html>\n'
     )
 
 
@@ -90,7 +93,7 @@ def _number_figures(body: BeautifulSoup) -> None:
 
 
 def _add_contents(body: BeautifulSoup) -> None:
-    """Number the sections, and list them after the first."""
+    """Number the sections, and list them after the first page."""
     headings = body.find_all("h2")
     entries = ""
     for number, heading in enumerate(headings, 1):
@@ -98,4 +101,4 @@ def _add_contents(body: BeautifulSoup) -> None:
         heading["id"] = f"section-{number}"
         heading.insert(0, f"{number}\u2002")
     if len(headings) > 1:
-        headings[1].insert_before(BeautifulSoup(f"<nav><b>Contents</b><ol>{entries}</ol></nav>", "html.parser"))
+        headings[0].insert_before(BeautifulSoup(f"<nav><b>Contents</b><ol>{entries}</ol></nav>", "html.parser"))

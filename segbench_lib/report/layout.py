@@ -7,7 +7,7 @@ from typing import Any
 from markupsafe import Markup
 
 from segbench_lib.report import figures
-from segbench_lib.report.markup import Html, fill, tidy
+from segbench_lib.report.markup import Html, fill, printable, tidy
 from segbench_lib.report.tables import columns_of, table
 
 
@@ -17,6 +17,10 @@ def render(template: str, own: Iterable[Html] = (), **values: Any) -> Html:
     markup = fill(template, table=section.table, figure=section.figure, answers=section.answers, **values)
     markup += "".join(map(section.place, section.own.values()))
     return Html(markup, files=section.files, terminal=section.terminal)
+
+
+def for_terminal(text: str) -> str:
+    return "\n".join(wrap(printable(text), 110, subsequent_indent="  "))
 
 
 class _Section:
@@ -58,7 +62,7 @@ class _Section:
 
     def answers(self, stage: str, lines: list[tuple[str, str]]) -> list[tuple[str, str]]:
         """Return these lines for the page, and keep them for the terminal to print when that stage ends."""
-        self.terminal += [(stage, "\n".join(wrap(" ".join(line), 110, subsequent_indent="  "))) for line in lines]
+        self.terminal += [(stage, for_terminal(" ".join(line))) for line in lines]
         return lines
 
     def place(self, part: Html) -> Markup:

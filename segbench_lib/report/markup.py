@@ -16,7 +16,6 @@ import jinja2
 import yaml
 from markupsafe import Markup
 
-from segbench_lib.analysis import advice
 from segbench_lib.errors import InputError, some
 from segbench_lib.records.notebooks import PARTS_TYPE
 from segbench_lib.units import duration, listing, number, plural
@@ -139,4 +138,4 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters.update(number=number, duration=duration, plural=plural, some=some, fmt=format)
 _TEMPLATES.filters.update(listing=listing, data_uri=data_uri, short=short)
 _TEMPLATES.tests.update(missing=is_missing)
-_TEMPLATES.globals.update(PHRASES, words=words, lines=lines, MARK=MARK, names=advice.names, concerned=advice.concerned)
+_TEMPLATES.globals.update(PHRASES, words=words, lines=lines, MARK=MARK)

@@ -68,16 +68,20 @@ class _TypstWriter:
             text = re.sub(r"(\S{28})(?=\S{4})", "\\1\u200b", text)
             return f"#{_string(text)};" if text.strip() else text
         classes = node.get_attribute_list("class")
-        if "screen-only" in classes:
+        if "screen-only" in classes or node.has_attr("hidden"):
             return ""
         match node.name:
-            # Paper cannot unfold. It prints the contents or, if they can be spared, the title.
+            # Paper cannot unfold. It prints the contents or, if they can be spared, where they are.
             case "details" if "folded-in-print" in classes:
-                return f"#caption[{self.children(node.summary)}]\n\n"
+                return f"#caption[{self.children(node.summary)}: see the HTML version.]\n\n"
             case "summary":
                 return ""
             case "nav":
                 return "#contents()\n\n"
+            case "br":
+                return "#linebreak()"
+            case "code":
+                return f"#raw({_string(node.get_text())});"
             case "img":
                 return self._image(node)
             case "table":
@@ -99,6 +103,8 @@ class _TypstWriter:
         match node.name:
             case "small" if node.parent and node.parent.name == "td":
                 return f"#linebreak()#text(size: 0.85em)[{inner}];"
+            case "section" if node.get("id") == "first-page":
+                return f"#first-page[{inner}]\n\n"
             case "h1":
                 return f"#report-title[{inner}]\n\n"
             case "h2" | "h3" | "h4" | "h5" | "h6":
@@ -119,7 +125,7 @@ class _TypstWriter:
 
     def _table(self, node: Tag) -> str:
         """Convert a table, with the widths in characters that its columns need and would like."""
-        rows = [row.find_all(["th", "td"]) for row in node.find_all("tr")]
+        rows = [row.select("th:not([hidden]), td:not([hidden])") for row in node.find_all("tr")]
         if not rows:
             return ""
         head_rows = len(node.thead.find_all("tr")) if node.thead else 1
@@ -132,13 +138,15 @@ class _TypstWriter:
         wanted: dict[int, int] = defaultdict(int)
         for cell in placed:
             classes = cell.tag.get_attribute_list("class")
-            text = cell.tag.get_text()
+            text = cell.tag.get_text(" ")
             is_head = cell.y < head_rows
             is_number = "n" in classes and cell.tag.name == "td"
             if "n" in classes:
                 numeric.add(cell.x)
 
             content = self.children(cell.tag)
+            if cell.x == 1 and "decisions" in node.get_attribute_list("class"):
+                content = f"#strong[{content}]"
             if "flagged" in classes:
                 content = f"#flagged[{content}]"
             if is_number and " " in text:
@@ -159,8 +167,9 @@ class _TypstWriter:
                 wanted[x] = max(wanted[x], needed[x], whole)
         columns = sorted(needed)
         sides = ["right" if x in numeric else "left" for x in columns]
+        size = "most: 8.6pt" if node.find_parent(id="first-page") else ""
         arrays = [map(needed.get, columns), map(wanted.get, columns), sides, head, body]
-        return f"#fitted-table({_arguments(f'({_arguments(items)})' for items in arrays)});"
+        return f"#fitted-table({_arguments(f'({_arguments(items)})' for items in arrays)}{size});"
 
 
 class _PlacedCell(NamedTuple):

@@ -1,6 +1,6 @@
 # The report's words for the names that analysis and the records use. Every template can read these.
 
-# The questions of analysis/verdicts.py.
+# The questions of analysis/sides.py.
 SUBJECTS:
   quality: quality
   training_speed: training speed
@@ -12,14 +12,51 @@ SUBJECTS:
   inference_cost: inference cost
   first_epoch: time to a first epoch
 
-# The reasons for which a side may be faster than it was measured to be, and those that more runs can cure.
-SLOWED: [disturbed, unsteady, host-bound]
-NOISY:
-  noise: the runs vary too much
-  one run: one run cannot show so small a difference
-  too few seeds: there are too few seeds
+# Each decision's row on the first page, with its note; and the panels of its chart.
+GOALS:
+  training_speed: [Train fastest, images a second]
+  time_to_target: [Learn soonest, "time to {target}"]
+  training_cost: [Train cheapest, ""]
+  latency: [Answer one image soonest, "{size}, PyTorch"]
+  inference_speed: [Serve the most images, "{size}, PyTorch, {batch} at a time"]
+  inference_cost: [Serve cheapest, ""]
+PANELS:
+  training_speed: "Training, images a second: more is better"
+  time_to_target: "Learning, seconds to target: less is better"
+  latency: "One answer, milliseconds: less is better"
+  inference_speed: "Serving, images a second: more is better"
+RECIPES: “Reference” is plain PyTorch; “tuned” adds settings meant for speed.
+WORTH_MORE: more, if it can go faster than it did
+SPECIMENS: for these two machines, but two of the same model can differ as much
 
-# The groups of columns in analysis/tables.py.
+# The reasons for which a side may be faster than it was measured to be.
+SLOWED: [disturbed, unsteady, host-bound]
+
+# Why a decision is open.
+DOUBTS:
+  noise: too close to call
+  one run: too close to call on one run
+  too few seeds: there are too few seeds
+  host-bound: "{who} waited for its host, and may be faster"
+  disturbed: other work slowed {who}
+  unsteady: the speed of {who} was unsteady
+  no step probe: "{who} may have waited for its host"
+  not tuned: "{who} was not tuned"
+  less tuning: "{who} was allowed less tuning"
+  measured differently: "{who} was measured in an older way"
+  small profile: a toy size cannot rank cards
+  no price: no price for {who}
+  not measured: not measured for {who}
+  missed target: "{who} too often missed the target"
+  quality may be lower: the quality of {who} may be lower
+  diverged: training diverged on {who}
+  another kind of memory: a card's memory is not a CPU's
+  parity: none passes the quality checks
+  lower quality: none passes the quality checks
+  no better settings: the search found none better
+  missed in the search: some trials missed the target
+
+# The groups of columns in analysis/groups.py.
 GROUPS:
   quality: quality scores
   throughput: training throughput
@@ -39,18 +76,27 @@ CHECKS:
   disturbed:
     Other work on the machine competed with a run. Quiet runs take its place; without any, its speed is a lower bound.
   disturbed autotuning:
-    Other work slowed settings that the tuned recipe then passed over, so the device may be faster. REDO=1 times them
-    again; once a full run has used that choice, only that of make report does.
+    Other work slowed settings that the tuned recipe then passed over, so the device may be faster. --redo times them
+    again; once a full run has used that choice, only that of segbench report does.
   unsteady: Speed changed within or between runs, so it is a lower bound.
+  one slow launch: One launch was far slower than all its repeats, for no recorded reason. They take its place.
   host-bound: Epochs ran far below the bare step's rate, so their speed is a lower bound on the device's.
   leakage: Test images overlap or nearly repeat training ones, so every configuration's scores are too kind.
   not a true peak: The recorded peak is not the most that training held, so no verdict uses it.
   parity: Outputs or gradients differ from float64 on the CPU, so the configuration wins nothing.
   lower quality: A configuration's mIoU is clearly worse than a rival's, so it wins nothing.
+  diverged: Training diverged with other seeds. Only those that finished have scores, and the configuration cannot beat a steadier one.
   too few seeds: With fewer than three seeds, luck is hard to tell from a difference.
   restarted: A record adds up the warm-ups of its restarts.
   measured differently: An earlier release measured a figure in another way than its rivals, so no verdict uses it.
   unlearned classes: A class in the test split is never found (a note only).
+
+# The checks that the first page mentions.
+BRIEF_CHECKS:
+  above the peak: Some speeds are impossible, and are not used.
+  contradicted by wall time: Some timings contradict each other, and are not used.
+  one slow launch: One very slow run is left out.
+  leakage: Test images nearly repeat training images, so quality is overstated.
 
 # The switches of a recipe.
 SWITCHES:

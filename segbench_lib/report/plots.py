@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,10 +28,19 @@ from segbench_lib.report.figures import (
 )
 from segbench_lib.report.markup import MARK, PHRASES, printable, short
 from segbench_lib.report.tables import FORMATTER, column
+from segbench_lib.units import number
 
 MOST_ROWS = 20  # of configurations or classes in one panel; the tables hold the rest
 LESS_IS_BETTER = ("_ms", "_gib", "_usd", "_million", "target_s")  # how such columns' names end
 PART_COLOURS = ["#d9d9d9", "#fdd49e", "#b30000", "#3f4a56", "#8c9bab", "#c994c7", "#f5f5f5"]
+
+
+class Bar(NamedTuple):
+    name: str
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+    is_flagged: bool = False
 
 
 def styles_of(evidence: Evidence) -> Styles:
@@ -50,12 +59,13 @@ def looks(evidence: Evidence) -> dict[str, Any]:
 
 def bars(evidence: Evidence, columns: Sequence[str]) -> list[Axes]:
     """Draw a panel for each column of `results` that was measured: a bar a configuration, with its 95% interval."""
-    pooled = evidence.by_entrant(columns).head(MOST_ROWS)
+    everyone = evidence.by_entrant(columns)
+    pooled = everyone[everyone.entrant.isin(_leaders(evidence.results))]
     lines = styles_of(evidence)
     panels = []
-    for (key, title, form), largest in _measured(pooled, columns).items():
+    for (key, title, form, *_), largest in _measured(pooled, columns).items():
         better = "less" if key.endswith(LESS_IS_BETTER) else "more"
-        axes = _rows_panel(pooled.entrant, f"{title}: {better} is better")
+        axes = _rows_panel(pooled.entrant, f"{title}: {better} is better", len(everyone))
         right = 1.45 * largest or 1
         for at, row in enumerate(pooled.to_dict("records")):
             value = row[key]
@@ -75,13 +85,47 @@ def bars(evidence: Evidence, columns: Sequence[str]) -> list[Axes]:
     return panels
 
 
+def named_bars(panels: Mapping[str, Sequence[Bar]]) -> list[Axes]:
+    """Draw a low panel for each title, with each bar's name to its left and its figure to its right."""
+    names = list(dict.fromkeys(bar.name for drawn in panels.values() for bar in drawn))
+    lines = styles(names)
+    labels = {name: textwrap.fill(short(name, 44), 23, max_lines=2, placeholder="…") for name in names}
+    longest = max((len(line) for label in labels.values() for line in label.split("\n")), default=0)
+    left = 0.03 + 0.018 * longest
+    row_in = 0.28 if any("\n" in label for label in labels.values()) else 0.2
+    rows = max(map(len, panels.values()), default=0)
+    height_in = 0.3 + row_in * rows
+    found = []
+    for title, drawn in panels.items():
+        box = (left, 0.04 / height_in, 0.99 - left, row_in * rows / height_in)
+        axes = Figure((WIDTH_IN, height_in)).add_axes(box, ylim=(rows - 0.5, -0.5))
+        axes.figure.text(0.01, 1 - 0.18 / height_in, title, weight="bold", size=SMALL_PT)
+        axes.set_axis_off()
+        right = 1.35 * max((bar.value for bar in drawn if math.isfinite(bar.value)), default=1)
+        for at, bar in enumerate(drawn):
+            axes.text(-0.02 * right, at, labels[bar.name], ha="right", va="center", size=SMALL_PT, linespacing=0.95)
+            if not math.isfinite(bar.value):
+                axes.text(0, at, "missed", va="center", size=SMALL_PT)
+                continue
+            colour = lines[bar.name]["color"]
+            fill = {"color": "white", "hatch": "//////"} if bar.is_flagged else {"color": colour, "alpha": 0.75}
+            axes.barh(at, bar.value, 0.13 / row_in, edgecolor=colour, linewidth=0.8, **fill)
+            axes.plot([bar.low, bar.high], [at, at], "|-", color=INK, linewidth=1, markersize=4)
+            backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
+            text = number(bar.value) + (MARK if bar.is_flagged else "")
+            axes.text(right, at, text, ha="right", va="center", size=SMALL_PT, bbox=backing, zorder=5)
+        axes.set_xlim(0, right)
+        found.append(axes)
+    return found
+
+
 def seed_dots(evidence: Evidence, runs: pd.DataFrame, columns: Sequence[str]) -> list[Axes]:
     """Draw a panel for each column: a dot for each run, or a cross where a check has flagged it."""
-    names = runs.entrant.unique()[:MOST_ROWS]
+    names = _leaders(runs)
     lines = styles_of(evidence)
     panels = []
-    for (key, title, _), largest in _measured(runs, columns).items():
-        axes = _rows_panel(names, title)
+    for (key, title, *_), largest in _measured(runs, columns).items():
+        axes = _rows_panel(names, title, runs.entrant.nunique())
         values = runs[key].to_numpy()
         markers = np.array(["x" if flags else "o" for flags in evidence.flags.by_run(runs, key)])
         for at, name in enumerate(names):
@@ -183,8 +227,9 @@ def confusion(classes: pd.DataFrame) -> Axes:
 
 def breakdown(parts: pd.DataFrame) -> list[Any]:
     """Draw each configuration's wall time as a bar, cut into its parts."""
-    parts = parts.head(MOST_ROWS)
-    axes = _rows_panel(parts.entrant, "Share of the run's wall time (%)")
+    total = len(parts)
+    parts = parts.loc[sorted(parts.total_s.nsmallest(MOST_ROWS).index)]
+    axes = _rows_panel(parts.entrant, "Share of the run's wall time (%)", total)
     handles = {}
     left = 0
     for key, colour in zip([*TIME_PARTS, "other_s"], PART_COLOURS, strict=True):
@@ -246,16 +291,26 @@ def _measured(table: pd.DataFrame, keys: Sequence[str]) -> dict[Any, float]:
     return {column(key): value for key, value in largest.items()}
 
 
+def _leaders(runs: pd.DataFrame) -> list[str]:
+    """Name the configurations that a panel has room for: the fastest in training, in their usual order."""
+    fastest = set(runs.groupby("entrant").train_samples_per_s.max().astype(float).nlargest(MOST_ROWS).index)
+    return [name for name in runs.entrant.unique() if name in fastest]
+
+
 def _as_dots(lines: Styles, names: Iterable[str]) -> Styles:
     return {name: {"color": lines[name]["color"], "marker": lines[name]["marker"], "ls": ""} for name in names}
 
 
-def _rows_panel(names: Sequence[str], title: str) -> Axes:
+def _rows_panel(names: Sequence[str], title: str, total: int) -> Axes:
     """Return axes with a row for each name, which stands above it: beside it, it would leave no room on a phone."""
     height_in = 0.5 + 0.33 * len(names)
     box = (0.045, 0.25 / height_in, 0.91, 1 - 0.5 / height_in)
     with styled():
         axes = Figure((WIDTH_IN, height_in)).add_axes(box, yticks=[], ylim=(len(names) - 0.65, -0.75))
+    if total > len(names):
+        axes.figure.text(
+            0.955, 0.25 / height_in, f"{total - len(names)} slower ones are left out", ha="right", size=SMALL_PT
+        )
     axes.set_title(title, loc="left", y=1, weight="bold", size=SMALL_PT)
     axes.grid(False)
     axes.locator_params(axis="x", nbins=5)

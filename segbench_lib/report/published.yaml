@@ -88,7 +88,7 @@ defaults:
 unknown:
   [window_samples_per_s, stated_samples_per_s, matrix_tflops, stated_mean_iou, slowed_by, warm_ups, inference_slack,
    test_pixels_in_train, test_frames_near_train, test_crops_sharing_frame, mapped_gib, output_error, trails_by,
-   to_targets_s, disturbed_losers]
+   to_target_s, disturbed_losers, lone_slow_training, lone_slow_inference, lone_slow_latency, diverged_seeds]
 
 # The columns of its tables, under a column of measured runs whose flags they share.
 flagged_like:

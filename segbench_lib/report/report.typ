@@ -15,18 +15,31 @@
 #let caption(body) = text(font: sans, size: 7.8pt, fill: soft, body)
 #let contents() = block(breakable: false, outline(depth: 1))
 
+// It gets a sheet to itself. If long names make it too tall, it is set on a wider one and scaled down.
+#let first-page(body) = {
+  layout(sheet => {
+    let sized(share) = block(width: sheet.width / share, body)
+    let share = (1, 0.92, 0.84, 0.76, 0.68).find(share => measure(sized(share)).height * share <= sheet.height)
+    if share in (1, none) { body } else { scale(share * 100%, origin: top + left, reflow: true, box(sized(share))) }
+  })
+  pagebreak(weak: true)
+}
+
 #let panel(colour, tint, items) = block(
   width: 100%, inset: 8pt, fill: tint, stroke: (left: 2.5pt + colour),
   items.pos().map(item => block(spacing: 0.9em, item)).join(),
 )
+#show raw.where(block: false): set text(size: 8.5pt)
 #let verdict(..items) = panel(rgb("#0a5ba8"), rgb("#f3f7fb"), items)
 #let caution(..items) = text(size: 9.5pt, panel(flag, rgb("#fdf6ef"), items))
 
 // Panels stand two abreast. Only a figure that is too tall for a page may break.
 #let captioned-figure(title, ..panels) = layout(page => {
   let one = panels.pos().len() == 1
-  let body = grid(columns: if one { (55%,) } else { (1fr, 1fr) }, gutter: 4pt, align: horizon, ..panels)
-  block(breakable: measure(body, width: page.width).height > 14cm, above: 1.2em, below: 1.2em)[#align(center, body) #caption(title)]
+  let rows = panels.pos().chunks(2).map(row => grid(columns: if one { (55%,) } else { (1fr, 1fr) }, gutter: 4pt, align: horizon, ..row))
+  // The last row stays with the caption.
+  let body = rows.enumerate().map(((at, row)) => block(sticky: at == rows.len() - 1, spacing: 4pt, width: 100%, align(center, row))).join()
+  block(breakable: measure(body, width: page.width).height > 14cm, above: 1.2em, below: 1.2em)[#body #caption(title)]
 })
 // Few rows can still be taller than a page. Measuring takes time, which a long table is spared.
 #let captioned-table(title, rows: 0, body) = block(above: 1.4em, below: 1.4em, layout(page => {
@@ -37,8 +50,8 @@
 }))
 
 // Widths are in characters. The type shrinks only if the columns' least widths would not fit the page.
-#let fitted-table(least, wanted, sides, head, cells) = layout(page => {
-  let size = calc.min(7.6pt, page.width / least.sum() / 0.64)
+#let fitted-table(least, wanted, sides, head, cells, most: 7.6pt) = layout(page => {
+  let size = calc.min(most, page.width / least.sum() / 0.64)
   let spare = page.width / size / 0.64 - least.sum()
   let grant = calc.min(1, spare / calc.max(1, wanted.sum() - least.sum()))
   set text(font: sans, size: size)

@@ -4,75 +4,26 @@ After the evidence, a section takes tables and figures of the reader's own. One 
 part stands in its place, and any other follows the section.
 """
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
-from segbench_lib.analysis import advice, costs
-from segbench_lib.analysis.configurations import differing_settings
+from segbench_lib.analysis import ratios
 from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.pooling import summarise, summarise_cameras
 from segbench_lib.analysis.tables import Row
-from segbench_lib.analysis.verdicts import is_small
-from segbench_lib.errors import some
-from segbench_lib.records.schema import Failure, Measured, fastest_stock
+from segbench_lib.records.schema import Measured, fastest_stock
 from segbench_lib.records.share import bundle_of, pack_bundle, shared_settings
-from segbench_lib.records.sweep import SweepRecord
-from segbench_lib.records.tuning import TuningRecord
 from segbench_lib.report import plots
 from segbench_lib.report.layout import render
 from segbench_lib.report.live import prediction_figure
 from segbench_lib.report.markup import PHRASES, Html, words
 from segbench_lib.report.tables import columns_of
-from segbench_lib.units import plural
 
-VERDICTS_FORMAT = 1
-MOST_DRAWN = 3  # experiments that get a verdict box and figures; the rest appear in the tables
+MOST_DRAWN = 3  # experiments that get figures; the rest appear in the tables
 MOST_CLASS_COLUMNS = 6  # a wider table would not fit a page
-
-
-def summary(evidence: Evidence, *own: Html) -> Html:
-    """The first page: what was compared, what to choose, how sure that is, and the headline figures."""
-    contents = evidence.contents
-    sweeps = contents.of(SweepRecord)
-    studies = contents.of(TuningRecord)
-    dates = [record.finished_at or "" for record in [*sweeps, *studies]] + [run["finished_at"] for run in evidence.runs]
-    values: dict[str, Any] = {"date": max(dates, default="")[:10], "sweeps": sweeps, "studies": studies}
-    if evidence.runs:
-        findings = evidence.findings
-        differing = differing_settings(evidence.runs)
-        small_steps = [run["train_flops"] * run["step_batch"] for run in evidence.runs if is_small(run)]
-        values |= {
-            "small_flops": max(small_steps, default=None),
-            "flagged": tripped(findings[findings.affects.map(bool)], evidence.results[["record"]], ["check"]),
-            "worth": costs.worth(evidence),
-            "cameras": summarise_cameras(evidence.cameras, evidence.results, evidence.flags),
-            "differing": differing,
-            "setting_columns": [(name, name, "") for name in differing],
-        }
-    page = _section("summary", evidence, own, failures=contents.of(Failure), **values)
-
-    page.terminal.extend(("report", line) for line in _for_the_reader_alone(evidence))
-
-    verdicts: Row = {"format": VERDICTS_FORMAT}
-    for name in ("verdicts", "choices", "history"):
-        table = getattr(evidence, name).drop(columns=["labels", "setups"], errors="ignore")
-        verdicts[name] = json.loads(table.to_json(orient="records", double_precision=15))
-    page.files.append(("verdicts.json", json.dumps(verdicts, indent=1) + "\n"))
-    return page
-
-
-def discussion(evidence: Evidence, *own: Html) -> Html:
-    """What to choose for each use, every verdict, and what changed with new drivers or libraries."""
-    if not evidence.runs:
-        return Html()
-    names_experiment = evidence.results.experiment.nunique() > 1
-    verdicts = [_verdict_row(verdict, names_experiment) for verdict in evidence.verdicts.itertuples()]
-    history = [_verdict_row(verdict, names_experiment) for verdict in evidence.history.itertuples()]
-    return _section("discussion", evidence, own, verdicts=verdicts, history=history)
 
 
 def setup(evidence: Evidence, *own: Html) -> Html:
@@ -97,7 +48,7 @@ def setup(evidence: Evidence, *own: Html) -> Html:
         }
         recipes.append(recipe | chosen | worded)
         candidates += timed
-    return _section("setup", evidence, own, recipes=recipes, candidates=candidates)
+    return section("setup", evidence, own, recipes=recipes, candidates=candidates)
 
 
 def checks(evidence: Evidence, *own: Html) -> Html:
@@ -110,7 +61,7 @@ def checks(evidence: Evidence, *own: Html) -> Html:
     found = tripped(evidence.findings, evidence.results, ["rule"])
     # These apply to every record, so one that lacks them went unchecked.
     partly = [name for name in ("disturbed", "parity") if 0 < outcomes.checked[name] < len(evidence.runs)]
-    return _section("checks", evidence, own, outcomes=outcomes, partly=partly, found=found, notes=notes)
+    return section("checks", evidence, own, outcomes=outcomes, partly=partly, found=found, notes=notes)
 
 
 def quality(evidence: Evidence, *own: Html) -> Html:
@@ -121,7 +72,7 @@ def quality(evidence: Evidence, *own: Html) -> Html:
     same_data = max((rows for _, rows in trained.groupby("data")), key=lambda rows: rows.experiment.nunique())
     pictured = trained[trained.experiment == trained.experiment.iloc[0]].drop_duplicates("entrant").head(6)
     pictures = {f"{run.entrant}, seed {run.seed}": evidence.records[run.record] for run in pictured.itertuples()}
-    return _section(
+    return section(
         "quality",
         evidence,
         [prediction_figure(pictures), *own],  # it follows the section, unless the reader gives their own
@@ -135,6 +86,7 @@ def training_speed(evidence: Evidence, *own: Html) -> Html:
     if not evidence.runs:
         return Html()
     targets = pooled(evidence, "time-to-target", common=["target_miou"], added=["hits"])
+    seeds = targets.get("to_target_s_runs", 0) + targets.get("to_target_s_set_aside", 0)
     tflops = pooled(evidence, "tflops", common=["peak_tflops", "peak_precision"], added=["over_matrix", "over_peak"])
     for name in ("matrix", "peak"):
         tflops[f"over_{name}"] = tflops.train_tflops / tflops[f"{name}_tflops"]
@@ -143,14 +95,14 @@ def training_speed(evidence: Evidence, *own: Html) -> Html:
     kernels = []
     for run in evidence.configurations.query("kind == 'run'").itertuples():
         kernels += [dict(kernel, entrant=run.entrant) for kernel in evidence.records[run.record].kernels[:6]]
-    return _section(
+    return section(
         "training_speed",
         evidence,
         own,
-        targets=targets.assign(reached=targets.to_target_s_runs - targets.to_target_s_missed),
-        ratios=costs.against_base(evidence),
+        targets=targets.assign(reached=seeds - targets.to_target_s_missed, seeds=seeds),
+        ratios=ratios.against_base(evidence),
         tflops=tflops.dropna(subset="train_tflops"),
-        scaling=costs.scaling(evidence, by_cards),
+        scaling=ratios.scaling(evidence, by_cards),
         kernels=kernels,
     )
 
@@ -166,19 +118,19 @@ def inference_speed(evidence: Evidence, *own: Html) -> Html:
     # The slower runs are the ones with too few queries, so a percentile of the others alone would flatter.
     some_run_lacks = probes[percentiles].isna().groupby([probes[key] for key in by]).transform("any")
     probes[percentiles] = probes[percentiles].mask(some_run_lacks)
-    return _section(
+    return section(
         "inference_speed",
         evidence,
         own,
         probes=summarise(probes, evidence.flags, ["samples_per_s", *percentiles], by),
-        ratios=costs.against_base(evidence),
+        ratios=ratios.against_base(evidence),
         cameras=summarise_cameras(evidence.cameras, evidence.results, evidence.flags),
     )
 
 
 def memory(evidence: Evidence, *own: Html) -> Html:
     """Memory in training, and the peak of each phase."""
-    return _section("memory", evidence, own) if evidence.runs else Html()
+    return section("memory", evidence, own) if evidence.runs else Html()
 
 
 def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
@@ -190,17 +142,17 @@ def energy_and_cost(evidence: Evidence, *own: Html) -> Html:
         "; ".join(filter(None, [source, "the card's price" if basis == "list" else basis]))
         for source, basis in zip(priced.price_source, priced.price_basis, strict=True)
     ]
-    break_even = costs.break_even(evidence)
-    prices = break_even.usd_per_hour
-    break_even["unit"] = prices.map("USD, against {:.2f}".format).where(prices.notna(), "times the other's price")
-    return _section(
+    break_even = evidence.break_even.assign(subject=evidence.break_even.question.map(PHRASES["SUBJECTS"]))
+    if priced.empty and break_even.empty and not evidence.results.is_metered.any():
+        return Html()
+    return section(
         "energy_and_cost",
         evidence,
         own,
         priced=priced,
         unpriced=evidence.configurations.drop(priced.entrant),
         break_even=break_even,
-        is_small=any(map(is_small, evidence.runs)),
+        empty_columns=[key for key in break_even if break_even[key].isna().all()],
     )
 
 
@@ -217,11 +169,13 @@ def appendix(evidence: Evidence, *own: Html) -> Html:
         keys = [one.key for one in columns_of("runs")]
         errors = [one.key for one in columns_of("parity")]
         values = {
-            "every_run": results[keys].assign(**{f"{key}_flags": evidence.flags.by_run(results, key) for key in keys}),
+            "every_run": results[[*keys, "target_miou"]].assign(
+                **{f"{key}_flags": evidence.flags.by_run(results, key) for key in keys}
+            ),
             "parity": results[errors].groupby("entrant", sort=False).max().dropna().reset_index(),
             "class_tables": partial(_class_tables, evidence),
         }
-    return _section("appendix", evidence, own, settings=settings, bundle=bundle, **values)
+    return section("appendix", evidence, own, settings=settings, bundle=bundle, **values)
 
 
 def pooled(evidence: Evidence, table: str, common: Sequence[str] = (), added: Sequence[str] = ()) -> pd.DataFrame:
@@ -240,7 +194,7 @@ def tripped(findings: pd.DataFrame, runs: pd.DataFrame, by: list[str]) -> list[p
     return [rows for _, rows in findings[findings.tripped].merge(runs, on="record").groupby(by, sort=False)]
 
 
-def _section(name: str, evidence: Evidence, own: Sequence[Html], **values: Any) -> Html:
+def section(name: str, evidence: Evidence, own: Sequence[Html], **values: Any) -> Html:
     """Fill a section's template with these values, and with those that all sections share."""
     experiments = [rows for _, rows in evidence.results.groupby("experiment", sort=False)]
     return render(
@@ -256,32 +210,6 @@ def _section(name: str, evidence: Evidence, own: Sequence[Html], **values: Any) 
         pooled=partial(pooled, evidence),
         **values,
     )
-
-
-def _for_the_reader_alone(evidence: Evidence) -> Iterator[str]:
-    """Yield the terminal's lines that are no part of the report. Other quotes are nobody else's business."""
-    if evidence.prices.unused:
-        machines = some(evidence.results.machine.unique()) or "none"
-        yield f"No machine here takes your price for {some(evidence.prices.unused)}. The machines are: {machines}."
-    if evidence.contents.replaced_imports:
-        records = plural(evidence.contents.replaced_imports, "imported record")
-        yield f"Not counted: {records}, of work that the same machine has since done again."
-
-
-def _verdict_row(verdict: Any, names_experiment: bool) -> Row:
-    """Word a verdict as a row of a table."""
-    experiment = f"{verdict.experiment}: " if names_experiment else ""
-    shared = verdict.recipe or f"recipes on {verdict.setup}"
-    cards = f" on {verdict.cards} cards" if verdict.cards > 1 else ""
-    return verdict._asdict() | {
-        "subject": PHRASES["SUBJECTS"][verdict.question],
-        "comparison": experiment + shared + cards,
-        "leaders": advice.names(verdict, verdict.leaders),
-        "pair": f"{verdict.labels[verdict.first]} over {verdict.labels[verdict.against]}" if verdict.against else "",
-        "runs": ", ".join(map(str, dict.fromkeys(verdict.runs.values()))),
-        "reasons": "; ".join(verdict.reasons),
-        "ratio_flags": [reason for reason in verdict.reasons if reason in PHRASES["SLOWED"]],
-    }
 
 
 def _candidate_rows(name: str, record: Measured) -> list[Row]:

@@ -20,7 +20,7 @@ HISTORY_KEYS = {"loss": "loss", "pixel_accuracy": "acc", "mean_iou": "iou", "f1"
 
 
 def published(evidence: Evidence, *own: Html) -> Html:
-    """The A100 and Gaudi 2 study: in full for the `study` profile or once its files are imported, else a paragraph."""
+    """The A100 and Gaudi 2 study: for the `study` profile, or once its files are imported."""
     runs, findings = audit(evidence)
     scored = runs[runs.per_class_iou.map(len) == len(CLASSES)]
     ious = pd.DataFrame(dict(zip(scored.entrant, scored.per_class_iou, strict=True)), CLASSES)
@@ -30,7 +30,7 @@ def published(evidence: Evidence, *own: Html) -> Html:
     return render(
         "published.html",
         own,
-        in_full=evidence.name == "study" or evidence.contents.of(PublishedRun),
+        in_full=is_subject(evidence),
         credit=STUDY["credit"],
         runs=runs,
         found=tripped(findings, runs, ["rule", "record"]),
@@ -41,6 +41,10 @@ def published(evidence: Evidence, *own: Html) -> Html:
         styles=figures.styles(runs.entrant),
         plots=plots,
     )
+
+
+def is_subject(evidence: Evidence) -> bool:
+    return evidence.name == "study" or bool(evidence.contents.of(PublishedRun))
 
 
 def audit(evidence: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:

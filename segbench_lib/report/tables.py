@@ -9,11 +9,13 @@ from itertools import zip_longest
 from textwrap import wrap
 from typing import Any, NamedTuple
 
+from segbench_lib.analysis.groups import GROUP_OF
 from segbench_lib.report.markup import MARK, Html, check_name, data_uri, fill, is_missing, printable, read_yaml
 from segbench_lib.units import listing, number
 
 LAYOUT = read_yaml("tables.yaml")
 NOT_MEASURED = "–"
+MOST_TARGETS = 3  # columns of them in one table. The section on training has a table for each
 
 
 class Column(NamedTuple):
@@ -22,6 +24,8 @@ class Column(NamedTuple):
     key: Any
     title: str
     format: str = ""
+    heading: str = ""  # in the CSV, where that is not the title
+    target_miou: float | None = None  # for a time to target: only rows with this target have a figure
 
 
 class Cell(NamedTuple):
@@ -62,11 +66,11 @@ def table(rows: Any, name: str, caption: str = "", columns: Sequence[Any] | None
     if not columns:
         pooled = [key for key in rows[0] if f"{key}_runs" in rows[0]]
         columns = ["entrant", *pooled, "runs"] if pooled else rows[0]
-    columns = list(map(column, columns))
+    columns = _one_target_each(list(map(column, columns)), rows)
 
     titles = [one.title for one in columns]
     cells = [[_cell(row, one) for one in columns] for row in rows]
-    text = _csv(titles, cells)
+    text = _csv([one.heading or one.title for one in columns], cells)
     markup = fill(
         "table.html",
         name=name,
@@ -79,6 +83,20 @@ def table(rows: Any, name: str, caption: str = "", columns: Sequence[Any] | None
     )
     terminal = [("report", _aligned(titles, cells))] if name == "headline" else []
     return Html(markup, name, [(f"tables/{name}.csv", text)], terminal)
+
+
+def _one_target_each(columns: list[Column], rows: Sequence[Mapping[Any, Any]]) -> list[Column]:
+    """Give each target mIoU a column of its own. In one column, a run with an easier target would look quicker."""
+    targets = list(dict.fromkeys(row["target_miou"] for row in rows if row.get("target_miou", 0) > 0))
+    split = []
+    for one in columns:
+        if GROUP_OF.get(one.key) != "target" or not targets:
+            split.append(one)
+            continue
+        for target in targets[:MOST_TARGETS]:
+            heading = one.title if target == targets[0] else ""
+            split.append(one._replace(title=f"{one.title}, mIoU {target:.3f}", heading=heading, target_miou=target))
+    return split
 
 
 class _CellFormatter(string.Formatter):
@@ -103,7 +121,10 @@ FORMATTER = _CellFormatter()
 
 def _cell(row: Mapping[Any, Any], column: Column) -> Cell:
     """Format one cell, with the flags and counts that stand beside its column in the row."""
-    key, _, form = column
+    key = column.key
+    form = column.format
+    if column.target_miou not in (None, row.get("target_miou")):
+        return Cell(NOT_MEASURED, "", True)
     value = row.get(key)
     figure = str(key).removesuffix("_interval")
     is_interval = figure != str(key)
@@ -114,7 +135,7 @@ def _cell(row: Mapping[Any, Any], column: Column) -> Cell:
     runs = row.get(f"{key}_runs", 0)
     all_runs = max(runs + row.get(f"{key}_set_aside", 0), row.get("runs", 0)) if runs else 0
     misses = row.get(f"{key}_missed")
-    missed = f"{misses} of {runs} missed" if misses else ""
+    missed = f"{misses} of {runs + row.get(f'{key}_set_aside', 0)} missed" if misses else ""
     fewer = f"{runs} of {all_runs} runs" if runs < all_runs else ""
     if isinstance(value, float) and math.isinf(value):
         return Cell("not finite" if figure.endswith("error") else missed or "missed", None, True, flags)

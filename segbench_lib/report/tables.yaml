@@ -11,10 +11,20 @@
 #   "{a} of {b}"   a text with the row's columns in braces
 
 tables:
-  # The first page. Its headline table's columns are listed in 05_report.ipynb.
+  # After the first page. The headline table's columns are listed in 05_report.ipynb.
   experiments: [[experiment, Experiment]]  # then the settings that differ
 
-  # Recommendations and verdicts
+  # Behind the decisions
+  decisions:
+    - [subject, Question]
+    - [outcome, Outcome]
+    - [pair, Ratio of]
+    - [ratio, Ratio (×)]
+    - [spread, 95% interval]
+    - [at_least, At least]
+    - [basis, Runs]
+    - [reasons, Limited by]
+    - [step, To settle it]
   verdicts:
     - [subject, Question]
     - [comparison, Comparison]
@@ -22,7 +32,7 @@ tables:
     - [leaders, Leaders]
     - [pair, Ratio of]
     - [ratio, Ratio (×)]
-    - [ratio_interval, 95% interval, "{low} to {high}"]
+    - [spread, 95% interval]
     - runs
     - [reasons, Limited by]
   history:
@@ -31,7 +41,7 @@ tables:
     - [subject, Question]
     - [change, Change]
     - [ratio, Ratio (×)]
-    - [ratio_interval, 95% interval, "{low} to {high}"]
+    - [spread, 95% interval]
     - runs
     - [reasons, Limited by]
 
@@ -73,7 +83,7 @@ tables:
   time-to-target:
     - entrant
     - target_miou
-    - [hits, Seeds that reached it, "{reached} of {to_target_s_runs}"]
+    - [hits, Seeds that reached it, "{reached} of {seeds}"]
     - [to_target_s, Time (s)]
     - cold_to_target_s
     - to_target_samples
@@ -124,15 +134,16 @@ tables:
     - training_usd_per_million
     - runs
   break-even:
-    - [entrant, This]
-    - against
-    - [unit, Unit]
-    - [time_to_target, To the target]
-    - time_to_target_interval
-    - [inference_speed, Inference]
-    - inference_speed_interval
-    - [training_speed, Training]
-    - training_speed_interval
+    - [machine, Machine]
+    - [experiment, Experiment]
+    - [subject, Question]
+    - [usd_per_hour, Price (USD an hour), ",.2f"]
+    - [break_even_usd_per_hour, Break-even (USD an hour)]
+    - [break_even_purchase_usd, As a purchase (USD)]
+    - [rival, Against]
+    - [times_rivals_price, Times its price]
+    - [leads, Is cheaper now]
+    - [may_be_faster, May be worth more]
 
   # The sweep
   sweep-batch: &sweep

@@ -86,10 +86,10 @@ class Loss(nn.Module):
         return (crop_losses * self.mass(labels)).sum()
 
 
-def check_loss(settings: TrainingSettings, classes: int) -> None:
-    """Refuse a user's loss that fails on a small batch with ignored pixels, or gives no single number to minimise."""
+def check_loss(settings: TrainingSettings, classes: int) -> float | None:
+    """Return a user's loss on a small batch with ignored pixels. Refuse one that fails, or gives no single number."""
     if ":" not in settings.loss:
-        return
+        return None
     function = copy.deepcopy(import_function("loss", settings.loss))
     logits = torch.linspace(-1, 1, 2 * classes * 32 * 32).view(2, classes, 32, 32).requires_grad_()
     labels = torch.arange(2 * 32 * 32).view(2, 32, 32) % classes
@@ -101,6 +101,7 @@ def check_loss(settings: TrainingSettings, classes: int) -> None:
         raise InputError(f"loss={settings.loss} fails with {type(error).__name__}: {error} {contract}") from None
     if not isinstance(value, Tensor) or value.ndim or not value.requires_grad:
         raise InputError(f"loss={settings.loss} gives no single number with a gradient. {contract}")
+    return value.item()
 
 
 def class_weights(setting: ClassWeights, dataset: Dataset) -> np.ndarray | None:

@@ -196,6 +196,7 @@ class Monitor:
         return Energy(
             source=self.meter.source,
             train_j=(seen.energy_j or None) if seen.metered_s >= MIN_ENERGY_WINDOW_S else None,
+            power_limit_w=self.meter.power_limit_w() or None,
             readings=seen.readings[::stride],
         )
 

@@ -34,7 +34,7 @@ def test_every_table_has_the_identifying_columns_and_a_copy_counts_once(tmp_path
     evidence = load(tmp_path, records([Card("Ash", 400, seeds=2)]) * 2)
     for name, rows in {"results": 2, "epochs": 40, "classes": 6, "latencies": 8}.items():
         assert getattr(evidence, name)[["machine", "hardware", "device", "recipe", "seed", "cards"]].shape == (rows, 6)
-    assert "latencies" in evidence._repr_html_() and "Only one device ran" in said(evidence)
+    assert "latencies" in evidence._repr_html_() and "segbench import" in said(evidence)
 
 
 def test_every_documented_name_is_its_function_even_once_all_modules_are_loaded():

@@ -1,6 +1,7 @@
 """Configurations, experiments, prices and history."""
 
 import json
+import re
 
 import made_up
 import pytest
@@ -54,6 +55,24 @@ def test_other_work_under_the_same_name_is_not_ranked(tmp_path, changes, named):
     assert evidence.verdicts.empty and evidence.choices.empty and f"differ in {named}." in said(evidence)
 
 
+def doing(operations, **parts):
+    network = {"amount of work": str(operations), "output": "a"} | parts
+    return OWN | {"inputs": {"stage": "train", "method": 1, "settings": {}, "network": network}}
+
+
+@pytest.mark.parametrize(("operations", "experiments"), [(1000, 1), (1040, 1), (4000, 2)])
+def test_work_that_has_no_flops_and_no_layers_tells_networks_apart(tmp_path, operations, experiments):
+    made = records([Card("Ash", 800, changes=doing(1000)), Card("Elm", 400, changes=doing(operations))])
+    assert load(tmp_path, made).results.experiment.nunique() == experiments
+
+
+def test_copies_of_a_model_that_do_as_much_work_but_give_other_numbers_are_named(tmp_path):
+    other = doing(1000, output="b", **{"file gain.txt": "x"})
+    assert "differ in file gain.txt" in said(
+        load(tmp_path, records([Card("Ash", 800, changes=doing(1000)), Card("Elm", 400, changes=other)]))
+    )
+
+
 def test_a_record_from_before_layers_were_noted_meets_its_like(tmp_path):
     made = records([Card("Ash", 800, changes=OWN | {"model.layers": None}), Card("Elm", 400, changes=OWN)])
     assert verdict(load(tmp_path, made), "training_speed").leaders == ["Ash, tuned"]
@@ -86,7 +105,7 @@ def test_a_machine_that_was_allowed_less_tuning_loses_only_on_equal_terms(tmp_pa
 def test_other_hosts_and_precisions_get_a_caution(tmp_path):
     other = Card("Elm", 100, changes={"environment.host_cores": 64, "recipe.precision": "fp16"})
     page = said(load(tmp_path, records([Card("Ash", 100), other])))
-    assert "made up with 64 cores" in page and "Ash, tuned used bf16 and Elm, tuned used fp16" in page
+    assert "made up, 64 cores; in fp16" in page and "Ash, tuned used bf16, Elm, tuned used fp16" in page
 
 
 def test_a_baseline_leaves_the_comparison_and_shows_what_changed(tmp_path):
@@ -96,7 +115,7 @@ def test_a_baseline_leaves_the_comparison_and_shows_what_changed(tmp_path):
     change = verdict(evidence, "training_speed", "history")
     assert (change.before, change.after, change.change) == ("Ash (driver 1), tuned", "Ash (driver 2), tuned", "worse")
     assert change.low < 0.5 < change.high < 0.52 and verdict(evidence, "memory", "history").change == "tie"
-    assert "training speed is worse (0." in said(evidence)
+    assert "training speed fell 50%" in said(evidence) and re.search("latency rose (9.|10.)%", said(evidence))
 
 
 def test_a_faster_driver_that_loses_quality_is_no_gain(tmp_path):
@@ -140,7 +159,7 @@ def test_no_price_is_shipped_and_machines_without_one_get_a_break_even(tmp_path)
     made_up.write(tmp_path, records([Card("NVIDIA H100 80GB HBM3", 800), Card("NVIDIA A100 80GB", 100)]))
     evidence = analysis.load("quick", tmp_path)
     assert evidence.results.usd_per_hour.isna().all() and verdict(evidence, "training_cost").blocked_by == "no price"
-    assert "is worth up to 8.0" in said(evidence) or "is worth up to 7.9" in said(evidence)
+    assert evidence.break_even.times_rivals_price.tolist() == pytest.approx([8, 1 / 8] * 2, 0.02)
 
 
 def test_a_price_is_found_whatever_its_case_and_one_that_nobody_takes_is_named_in_the_terminal_alone(tmp_path):
@@ -154,7 +173,7 @@ def test_electricity_that_was_not_measured_is_not_free(tmp_path):
     made = records([Card("Ash", 400, changes={"environment.machine": "lab"}), Card("Elm", 200)])
     evidence = load(tmp_path, made, f"{PRICES}machines: {{lab: {{{OWNED}}}}}")
     assert verdict(evidence, "training_cost").outcome == "undecided"
-    assert "lab: Ash is worth up to 4.0" in said(evidence)
+    assert evidence.break_even.query("machine == 'lab'").break_even_usd_per_hour.tolist() == pytest.approx([4, 4], 0.02)
 
 
 @pytest.mark.parametrize(

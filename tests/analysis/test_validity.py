@@ -6,7 +6,7 @@ from made_up import GIB, Card, change, records
 from reading import load, tables, text
 
 from segbench_lib import analysis
-from segbench_lib.analysis.tables import GROUPS
+from segbench_lib.analysis.groups import GROUPS
 
 WALL = {"throughput", "target"}
 QUERIES = {"inference", "latency"}
@@ -38,7 +38,7 @@ def flagged(evidence, record=0):
         ({"history.3.load": BUSY}, {"disturbed": WALL | {"energy", "warm_up"}}),
         ({"history.3.load": {}, "timing.load": BUSY}, {"disturbed": {"step"}}),
         ({"inference.1.load": BUSY}, {"disturbed": QUERIES}),
-        ({"inference.2.samples_per_s": 600}, {"unsteady": QUERIES}),
+        ({"inference.2.samples_per_s": 600}, {"unsteady": QUERIES, "one slow launch": {"inference"}}),
         ({"data.leakage.test_crops_sharing_frame": 1}, {"leakage": {"quality"}}),
         ({"data.leakage.test_frames_near_train": 0.5}, {"leakage": {"quality"}}),
         ({"memory.peak_allocated_bytes": 2 * GIB}, {"not a true peak": {"memory"}}),

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from made_up import GIB, Card, change, records
-from reading import PRICES, load, said, text, verdict
+from reading import decision, load, said, text, verdict
 from scipy import stats
 
 from segbench_lib import InputError, analysis
@@ -178,10 +178,11 @@ def test_a_ratio_is_of_geometric_means_and_centres_its_interval(tmp_path):
     assert found.ratio == pytest.approx(math.sqrt(found.low * found.high))
 
 
-def test_a_slowed_rival_does_not_inflate_the_ratio(tmp_path):
-    evidence = load(tmp_path, records([Card("Ash", 200, slow_epochs=range(5, 21), slow_by=5), ELM]))
-    assert verdict(evidence, "training_speed").ratio == pytest.approx(2, 0.03)
-    assert "trains at least" in said(evidence)
+def test_a_slowed_rival_does_not_inflate_the_least_that_a_lead_can_be(tmp_path):
+    found = verdict(
+        load(tmp_path, records([Card("Ash", 200, slow_epochs=range(5, 21), slow_by=5), ELM])), "training_speed"
+    )
+    assert (found.ratio, found.cautious_ratio) == pytest.approx((2 * (4 + 16 * 5) / 20, 2), 0.03)
 
 
 def test_the_margins_are_settings(tmp_path):
@@ -196,11 +197,11 @@ def test_the_margins_are_settings(tmp_path):
 def test_a_rival_that_misses_a_given_target_loses(tmp_path):
     made = records([Card("Ash", 900, learns_in_epochs=9, miou=0.76), Card("Elm", 400, miou=0.72)])
     evidence = load(tmp_path, made, target_miou=0.695, quality_margin=0.1)
-    assert answer(evidence, "time_to_target") == won("Elm") and "It depends" in said(evidence)
+    assert answer(evidence, "time_to_target") == won("Elm") and answer(evidence, "training_speed") == won("Ash")
     assert answer(load(tmp_path, [], target_miou=0.99), "time_to_target") == open_for("missed target")
 
 
-def test_a_quiet_retiming_stands_in_for_a_disturbed_run_and_both_are_counted(tmp_path):
+def test_a_quiet_retiming_stands_in_for_a_disturbed_run(tmp_path):
     busy = records([Card("Ash", 100, changes={f"history.{at}.load": BUSY for at in range(20)})])
     again = [change(record, {"format": 1, "purpose": "retiming"}) for record in records([Card("Ash", 800, seeds=3)])]
     evidence = load(
@@ -208,14 +209,15 @@ def test_a_quiet_retiming_stands_in_for_a_disturbed_run_and_both_are_counted(tmp
     )
     found = verdict(evidence, "training_speed")
     assert (found.leaders, found.ratio) == (["Ash, tuned"], pytest.approx(2, 0.03))
-    assert (found.runs, found.set_aside) == ({"Ash, tuned": 3, "Elm, tuned": 5}, {"Ash, tuned": 5})
-    assert answer(evidence, "time_to_target") == open_for("disturbed") and "(3 of 8 runs)" in said(evidence)
+    assert (found.runs, found.set_aside) == ({"Ash, tuned": 3, "Elm, tuned": 5}, {"Ash, tuned": 2})
+    assert answer(evidence, "time_to_target") == open_for("disturbed") and "(3 of 5 runs)" in said(evidence)
 
 
 def test_the_advice_takes_each_machine_at_its_best_recipe(tmp_path):
     cards = [Card("Ash", 300), Card("Ash", 900, recipe="reference"), ELM, Card("Elm", 100, recipe="reference")]
     evidence = load(tmp_path, records(cards))
-    assert "For training. Choose Ash, reference. It trains 2.2" in said(evidence)
+    found = decision(evidence, "training_speed")
+    assert (found.choose, found.scores[0].recipe, found.ratio) == (["Ash"], "reference", pytest.approx(2.25, 0.02))
     speed = evidence.verdicts[evidence.verdicts.question == "training_speed"]
     assert [(v.recipe, v.leaders) for v in speed.itertuples()] == [
         ("reference", ["Ash, reference"]),
@@ -228,7 +230,7 @@ def test_the_advice_takes_each_machine_at_its_best_recipe(tmp_path):
 @pytest.mark.parametrize(("rate", "right"), [(100, open_for("not tuned")), (900, won("Ash"))])
 def test_an_untuned_machine_can_win_but_cannot_lose_to_a_tuned_one(tmp_path, rate, right):
     evidence = load(tmp_path, records([Card("Ash", rate, recipe="reference"), ELM]))
-    assert answer(evidence, "training_speed", "choices") == right and "Only one device" not in said(evidence)
+    assert answer(evidence, "training_speed", "choices") == right and evidence.advice[0].compares == "machines"
 
 
 @pytest.mark.parametrize("changes", [{"data.fingerprint": "b"}, {"params.epochs": 9}, {"params.model": "unetpp"}])
@@ -254,7 +256,9 @@ def test_bad_seeds_that_the_rival_did_not_run_still_count(tmp_path):
     made = records([Card("Ash", 800), Card("Elm", 400, seeds=3)])
     made[3:5] = records([Card("Ash", 800, miou=0.2)])[3:]
     evidence = load(tmp_path, made)
-    assert answer(evidence, "training_speed") == open_for("quality may be lower") and "Equal" not in said(evidence)
+    assert (
+        answer(evidence, "training_speed") == open_for("quality may be lower") and not evidence.advice[0].quality.choose
+    )
 
 
 def changed(card, **changes):
@@ -279,15 +283,13 @@ def test_advice(tmp_path, story):
     cards, right = ADVICE[story]
     evidence = load(tmp_path, records(cards))
     assert answer(evidence, "inference_speed", "choices") == answer(evidence, "inference_cost", "choices") == won(right)
-    assert ("This leaves out Chip" in said(evidence)) == (CPU in cards)
+    assert ("leaves out Chip" in said(evidence)) == (CPU in cards)
 
 
 def test_larger_networks_are_not_sent_to_the_card_that_needs_least_and_has_least_left(tmp_path):
     small = {"memory.peak_allocated_bytes": 12 * GIB, "memory.headroom_bytes": 2 * GIB}
     evidence = load(tmp_path, records([Card("Ash", 400, changes=small), ELM]))
-    advice = text(analysis.discussion(evidence)).partition("Larger networks.")[2].partition("The advice")[0]
-    assert advice.startswith(" To spare in training: 60.0 GiB on Elm; 2.00 GiB on Ash. Elm needs 1.33× the memory")
-    assert "Choose" not in advice
+    assert "to spare in training is 60.0 GiB on Elm, 2.00 GiB on Ash" in text(analysis.discussion(evidence))
 
 
 def test_a_card_does_not_win_in_memory_because_its_only_rival_is_a_cpu(tmp_path):
@@ -297,36 +299,39 @@ def test_a_card_does_not_win_in_memory_because_its_only_rival_is_a_cpu(tmp_path)
 
 def test_machines_of_different_sizes_get_recommendations(tmp_path):
     evidence = load(tmp_path, records([ELM, Card("Oak", 1500, changes={"run.cards": 4})]))
-    assert evidence.verdicts.empty and "Scaling up. Choose Oak ×4" in text(analysis.discussion(evidence))
+    assert (
+        evidence.verdicts.empty
+        and decision(evidence, "training_speed").choose == ["Oak"]
+        and "4 × Oak" in said(evidence)
+    )
 
 
 def test_a_machine_without_a_price_is_valued_against_its_rivals_best_recipe(tmp_path):
     cards = [Card("Yew", 300, recipe="reference"), Card("Elm", 100, recipe="reference"), ELM, Card("Yew", 600)]
-    page = said(load(tmp_path, records([dataclasses.replace(card, launch_noise=0) for card in cards[:3]])))
-    assert "no price for Yew." in page and "run the tuned recipe on Yew." in page
-    assert "worth up to" not in page  # 6 USD by the plain recipes, where 1.50 buys as much of the tuned rival
-    page = said(load(tmp_path, records([dataclasses.replace(cards[3], launch_noise=0)])))
-    assert "Yew, tuned is worth up to 3.00 USD an hour, if Elm, tuned costs 2.00" in page
+    for added, price, may_be_faster in ((cards[:3], 1.5, True), (cards[3:], 3, False)):
+        evidence = load(tmp_path, records([dataclasses.replace(card, launch_noise=0) for card in added]))
+        row = evidence.break_even.query("machine == 'Yew' and question == 'training_cost'").iloc[0]
+        assert (row.break_even_usd_per_hour, row.may_be_faster) == (pytest.approx(price, 0.01), may_be_faster)
 
 
 def test_the_rerun_that_is_advised_is_of_the_configuration_that_was_slowed_most(tmp_path):
     busy = Card("Ash", 800, slow_epochs=range(5, 21), slow_by=3, changes={"history.9.load": BUSY})
     found = verdict(load(tmp_path, records([busy, Card("Elm", 400, slow_seeds=[2], slow_by=1.5)])), "training_speed")
-    assert (found.first, found.blocked_by) == ("Elm, tuned", "disturbed") and "Run Ash again" in found.next_step
+    assert (found.first, found.blocked_by) == ("Elm, tuned", "disturbed") and "again on Ash" in found.next_step
 
 
-def test_an_open_question_says_in_words_who_is_ahead(tmp_path):
-    page = said(load(tmp_path, records([Card(name, 400, seeds=1, launch_noise=0) for name in ("Ash", "Elm")])))
-    assert "Training speed and time to target are undecided, as one run cannot show so small a difference." in page
-    page = said(load(tmp_path, [], PRICES.replace("usd_per_hour: 4", "usd_per_hour: 2.2")))
-    assert "As measured: Training on Ash costs 1.10× as much as on Elm" in page
+def test_an_open_question_says_who_is_ahead(tmp_path):
+    found = decision(
+        load(tmp_path, records([Card("Ash", 420, seeds=1, launch_noise=0), Card("Elm", 400, seeds=1, launch_noise=0)])),
+        "latency",
+    )
+    assert (found.choose, found.doubt, found.ahead, found.ratio) == ([], "one run", "Ash", pytest.approx(1.05, 0.01))
 
 
-@pytest.mark.parametrize(
-    ("bare_rate", "words"), [(100, "Ash would train as cheaply at 0.500 USD"), (200, "Ash could cost at most 1.0")]
-)
-def test_the_break_even_price_of_a_starved_card_is_a_bound(tmp_path, bare_rate, words):
+@pytest.mark.parametrize("bare_rate", [100, 200])
+def test_the_break_even_price_of_a_starved_card_is_a_bound(tmp_path, bare_rate):
     """Elm gives 400 samples a second for 2 USD. Ash gives 100, and might give its bare rate."""
     ash = Card("Ash", bare_rate, launch_noise=0, fed_share=100 / bare_rate)
-    cards = [ash, Card("Elm", 400, launch_noise=0, fed_share=1)]
-    assert words in said(load(tmp_path, records(cards)))
+    evidence = load(tmp_path, records([ash, Card("Elm", 400, launch_noise=0, fed_share=1)]))
+    row = evidence.break_even.query("machine == 'Ash' and question == 'training_cost'").iloc[0]
+    assert (row.break_even_usd_per_hour, row.may_be_faster) == (pytest.approx(0.5, 0.01), bare_rate > 100)

@@ -64,6 +64,7 @@ def test_gaudi_timers_wait_for_the_device(on_gaudi, device, call):
         assert (result.recipe.precision, result.environment.switches["mode"]) == (precision, device[4:-2])
         assert (memory.peak_allocated_bytes, memory.headroom_bytes, memory.kind) == (3 * 2**30, 91 * 2**30, "pool")
         assert result.energy.train_j == pytest.approx(500 * (steps + 3) * FORWARD_MS / 1e3) and result.parity.passed
+        assert result.energy.power_limit_w == 600
     assert all(torch.load(path, weights_only=True)["model"] for path in workdir.rglob("best.pt"))
     assert not any("contradicted by wall time" in flags for flags in analysis.load("smoke", workdir).results["flags"])
 

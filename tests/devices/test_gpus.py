@@ -116,6 +116,7 @@ def nvml(monkeypatch):
         "nvmlDeviceGetMigMode": unsupported,
         "nvmlDeviceGetTotalEnergyConsumption": lambda card: next(counter),
         "nvmlDeviceGetPowerUsage": lambda card: 650_000,
+        "nvmlDeviceGetEnforcedPowerLimit": lambda card: 700_000,
         "nvmlDeviceGetClockInfo": unsupported,
         "nvmlDeviceGetCurrentClocksEventReasons": lambda card: pynvml.nvmlClocksEventReasonSwPowerCap,
     }
@@ -162,6 +163,7 @@ def test_cuda_memory_is_the_allocators_peak_and_energy_is_the_used_cards(card, n
     monitor.seen.metered_s = 2
     reading = monitor.energy().readings[-1]
     assert (monitor.energy().train_j, reading.power_w, reading.clock_mhz, reading.throttled) == (900, 650, None, True)
+    assert monitor.energy().power_limit_w == 700
 
 
 def test_the_peak_includes_the_pool_of_a_graph(card):

@@ -150,11 +150,12 @@ def test_the_parameter_page_lists_every_key_with_its_default():
         "environments.DEVICE.": sections.PythonEnvironment,
         "screen.": sections.ScreenSettings,
         "cameras.": sections.CameraSettings,
+        "workload.": sections.Workload,
     }
     defaults = {
         prefix + key: field.default for prefix, model in groups.items() for key, field in model.model_fields.items()
     }
-    assert set(rows) == set(defaults) - {"sweep", "tune", "environments", "screen", "cameras"} | {"extends"}
+    assert set(rows) == set(defaults) - {"sweep", "tune", "environments", "screen", "cameras", "workload"} | {"extends"}
     for key, default in defaults.items():
         if isinstance(default, bool | int | float | str):
             assert rows[key] == (f"{default:g}" if isinstance(default, float) else str(default).lower()), key

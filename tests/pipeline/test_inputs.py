@@ -273,6 +273,36 @@ def test_a_change_to_the_model_is_seen_wherever_it_lies(tmp_path, monkeypatch):
     assert "cannot be ruled out" in changed_surroundings(now("1", "no number"), now("1", "no number"))[0]
 
 
+def test_work_without_weights_a_mapped_file_and_the_value_of_a_loss_are_seen(monkeypatch):
+    write(
+        "net.py",
+        """
+import os, numpy, torch
+class Net(torch.nn.Conv2d):
+    def forward(self, images):
+        for _ in range(int(numpy.memmap("rounds.u8")[0])):
+            images = torch.nn.functional.avg_pool2d(images, 3, 1, 1)
+        return super().forward(images)
+def build(classes):
+    return Net(3, classes, 1)
+def loss(logits, labels):
+    return logits.square().mean() * int(os.environ["GAIN"])
+""",
+    )
+    settings = Params(model="net:build", loss="net:loss")
+    seen = []
+    for rounds in (1, 9):
+        Path("rounds.u8").write_bytes(bytes([rounds]))
+        monkeypatch.setenv("GAIN", str(rounds))
+        seen.append(
+            ask(settings, "cpu", "models", models=[settings.pick(schema.TrainingSettings)], shape=(7, 32, 32))[
+                "network"
+            ]
+        )
+    assert {"file rounds.u8", "loss"} <= {name for name in seen[0] if seen[0][name] != seen[1][name]}
+    assert int(seen[1][inputs.OPERATIONS]) - int(seen[0][inputs.OPERATIONS]) == 8 * 3 * 32 * 32
+
+
 @pytest.mark.parametrize(
     "source", ["cores = {}\nwidth = cores // 2", "import torch\ntorch.x.enabled = {}", "set_up({})"]
 )

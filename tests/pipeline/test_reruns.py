@@ -184,6 +184,38 @@ def test_a_twin_that_shares_the_folder_under_another_name_does_its_own_work(site
     assert site.reported("machine") == [("current", "Result", "ours"), ("current", "Result", "theirs")]
 
 
+def test_a_host_that_only_found_unnamed_work_finished_does_not_give_it_its_name(site, monkeypatch):
+    site.command()
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    assert site.command()[0] == []
+    site.set(machine="second")
+    assert site.command()[0] == [NAME]
+    assert site.reported("machine") == [("current", "Result", "None"), ("current", "Result", "second")]
+
+
+def test_a_new_name_covers_the_work_of_other_stages(site):
+    site.other_stage("sweep")
+    site.set(machine="lab")
+    site.command()
+    assert site.reported("machine") == [("current", "Result", "lab"), ("current", "SweepRecord", "lab")]
+
+
+def test_a_redo_that_was_interrupted_is_given_as_the_reason(site):
+    for epochs in (4, 5):
+        site.set(epochs=epochs)
+        site.command()
+    site.begin(redo=True)
+    assert site.command() == ([NAME], f"Doing {NAME} again: an earlier --redo did not finish.\n")
+
+
+def test_a_run_that_is_moved_away_takes_its_retimings_along(site):
+    site.command()
+    site.retime(NAME)
+    for path in list(site.folder.glob(f"**/*{RECORD}")):
+        path.unlink()
+    assert site.reported() == []
+
+
 def test_sweeps_and_searches_follow_the_same_rules(site):
     for stage, change, named in (
         ("sweep", {"sweep": {"repeats": 9}}, "sweep.repeats changed from 3 to 9"),

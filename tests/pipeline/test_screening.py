@@ -14,9 +14,8 @@ from reading import said
 from stopping import as_screening
 
 from segbench_lib import InputError, RunError, analysis, params
-from segbench_lib.analysis.advice import is_final
-from segbench_lib.analysis.evidence import is_settled
 from segbench_lib.analysis.stats import difference
+from segbench_lib.analysis.stopping import is_final, is_settled
 from segbench_lib.cli import main
 from segbench_lib.errors import OutOfMemory, OutOfTime
 from segbench_lib.files import write_json
@@ -58,7 +57,7 @@ def test_a_real_screening_cuts_a_batch_that_does_not_fit_and_foretells_the_run(t
     assert record["parity"]["output_error"] < most_error and record["history"][0]["load"] and "test" not in record
     assert (record["cameras"]["height"], record["cameras"]["width"], len(record["data"]["classes"])) == (50, 70, 20)
     page = (tmp_path / "report" / "report.html").read_text()
-    assert all(text in page for text in ("does not measure quality", "The batch was cut up", 'id="cameras"'))
+    assert all(text in page for text in ("Quality was not measured", "The batch was cut up", 'id="cameras"'))
 
     before = sorted(tmp_path.rglob("*"))
     assert main(["report", *where, "--dry-run", "--json"]) == 0
@@ -226,10 +225,10 @@ def test_looking_after_every_round_keeps_false_winners_under_five_per_cent(noise
         for rounds in range(screen.LEAST_ROUNDS, len(a) + 1):
             lead = max((difference(x[:rounds], y[:rounds]) for x, y in ((a, b), (b, a))), key=lambda gap: gap.value)
             verdict = SimpleNamespace(outcome="winner", leaders=["a"], against="b")
-            verdict.ratio, verdict.low, _ = lead.exp()
+            verdict.cautious_ratio, verdict.cautious_low, _ = lead.exp()
             if is_final(verdict, 0.03):
                 return True
-        return verdict.low > 1.03
+        return verdict.cautious_low > 1.03
 
     draws = np.random.default_rng(0).normal(0, noise, (300, 2, 12))
     assert sum(names_a_winner(*pair) for pair in draws) <= 0.05 * len(draws)

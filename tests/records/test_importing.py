@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -161,6 +162,71 @@ def test_two_unnamed_machines_are_kept_apart_even_with_other_seeds_and_joined_on
         site.command()
     assert len(speeds(take(tmp_path, *(site.folder for site in sites)))) == 2
     assert speeds(take(tmp_path, *(site.folder for site in sites), machine="both")) == {"both": (2, 400)}
+
+
+@pytest.mark.parametrize("seeds", [([2], [2]), ([2], [3])])
+def test_copies_of_one_folder_that_went_on_on_two_hosts_are_two_machines(tmp_path, monkeypatch, seeds):
+    Site(tmp_path / "first").command()
+    for host, own_seeds in zip("ab", seeds, strict=True):
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        site = Site(shutil.copytree(tmp_path / "first", tmp_path / host), seeds=own_seeds, epochs=4)
+        site.samples_per_s = 400 if host == "a" else 800
+        site.command()
+        evidence = take(tmp_path, site.folder)
+    assert sorted(speeds(evidence).values()) == [(1, 400), (1, 800)]
+
+
+def test_the_readers_name_for_a_sender_holds_for_what_it_sends_later(tmp_path):
+    site = Site(tmp_path / "site")
+    site.command()
+    take(tmp_path, site.folder, machine="lab")
+    site.set(environments={"cpu": {"variables": {"MODE": "b"}}})
+    site.samples_per_s = 600
+    site.command()
+    assert speeds(take(tmp_path, site.folder)) == {"lab": (1, 600)}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_work_done_again_with_an_edited_model_replaces_the_earlier(tmp_path, monkeypatch, order):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("segbench_lib.pipeline.planner.ask", lambda *_, **__: {})
+    site = Site(tmp_path / "site", machine="east", model="net:build")
+    sent = []
+    for site.samples_per_s in (300, 600):
+        Path("net.py").write_text(f"def build(): return {site.samples_per_s}")
+        site.command()
+        sent.append(report_of(site.workdir, tmp_path / f"{site.samples_per_s}.html"))
+        if len(sent) == 1:
+            site.other_stage("sweep")
+    assert speeds(take(tmp_path, *sent[::order])) == {"east": (1, 600)}
+    assert "net.py was not the same for the" in said(analysis.load("quick", site.workdir))
+
+
+def test_a_machines_own_price_beats_a_later_guess_by_one_who_passed_its_records_on(tmp_path):
+    for name in ("east", "west"):
+        Site(tmp_path / name, machine=name).command()
+    east = report_of(
+        tmp_path / "east", tmp_path / "east.html", "machines: {east: {usd_per_hour: 2, price_date: 2026-01}}"
+    )
+    take(tmp_path / "west", east)
+    west = report_of(
+        tmp_path / "west", tmp_path / "west.html", "machines: {east: {usd_per_hour: 9, price_date: 2026-02}}"
+    )
+    assert [take(tmp_path, sent).results.usd_per_hour.max() for sent in (west, east)] == [9, 2]
+
+
+def test_the_later_price_is_by_its_date_and_not_by_its_spelling(tmp_path):
+    entries = ["usd_per_hour: 1, price_date: 2026-9-15", "usd_per_hour: 2, price_date: 2026-11-01"]
+    sent = [priced(tmp_path, str(at), f"machines: {{east: {{{entry}}}}}", "east") for at, entry in enumerate(entries)]
+    assert take(tmp_path, *sent).results.usd_per_hour[0] == 2
+
+
+def test_a_folder_brings_its_margins_and_workload_as_its_report_does_and_all_its_json_files_can_be_named(tmp_path):
+    site = Site(tmp_path / "site", speed_margin=0.5, workload={"images_per_year": 7})
+    site.command()
+    rules = take(tmp_path, site.folder).rules
+    assert (rules.speed_margin, rules.workload.images_per_year) == (0.5, 7)
+    assert len(take(tmp_path / "loose", *site.folder.glob("*.json")).results) == 1
 
 
 def test_one_machines_files_sent_one_at_a_time_are_one_machine(tmp_path):

@@ -12,7 +12,7 @@ from made_up import Card, records
 from reading import load, said, tables, text
 
 from segbench_lib import analysis
-from segbench_lib.analysis.tables import GROUPS
+from segbench_lib.analysis.groups import GROUPS
 from segbench_lib.analysis.validity import RULES
 from segbench_lib.data.detect.mask_pairs import BY_POSITION
 from segbench_lib.report import figures, markup, plots
@@ -51,13 +51,13 @@ def test_a_caution_on_the_data_reaches_the_first_page(tmp_path):
     assert "Doubtful data. No name confirms" in said(load(tmp_path, made))
 
 
-def test_failures_come_before_the_chart_and_each_reason_once(tmp_path):
+def test_failures_are_counted_on_the_first_page_and_each_reason_is_given_once(tmp_path):
     folder = made_up.write(tmp_path, records([Card("Ash", 400, seeds=1)])) / "executed" / "quick"
     for name, reason in (("a", "No memory."), ("b", "No driver."), ("c", "No memory.")):
         failure = {"format": 1, "name": name, "key": "k", "reason": reason, "notebook": f"{name}.ipynb"}
         (folder / f"failed_{name}.json").write_text(json.dumps(failure))
     page = text(analysis.summary(load(tmp_path, []), analysis.table([{"the": "chart"}], "decision")))
-    assert page.index("b failed. No driver.") < page.index("a and c failed. No memory.") < page.index("the chart")
+    assert page.index("3 runs failed.") < page.index("b failed. No driver.") < page.index("a and c failed. No memory.")
 
 
 def test_a_recipe_that_is_none_of_its_candidates_claims_no_gain(tmp_path, undrawn):

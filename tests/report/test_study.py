@@ -23,11 +23,11 @@ def check_audit(evidence):
     assert found == [set(), {"above the peak", "contradicted by wall time"}, {"contradicted by wall time"}]
 
 
-def test_the_published_study_takes_a_paragraph_unless_it_is_the_subject(tmp_path):
+def test_the_published_study_is_left_out_unless_it_is_the_subject(tmp_path):
     evidence = analysis.load(None, tmp_path)
     check_audit(evidence)
     brief = analysis.published(evidence)
-    assert "1,476 TFLOP/s" in text(brief) and "<table" not in brief.markup and "published-audit" in tables(brief)
+    assert not text(brief) and "published-audit" in tables(brief)
     made_up.write(tmp_path, records([Card("Ash", 400, seeds=1)]), "study")
     assert 'id="published-audit"' in analysis.published(analysis.load("study", tmp_path)).markup
     assert [tag.name for tag in TAG_SETS["study"]] == CLASSES

@@ -144,14 +144,16 @@ def found(tmp_path_factory):
         return tables(analysis.summary(upgrade), analysis.discussion(upgrade), *parts)
 
 
+# The target is 0.594, which is 99% of 0.6. mIoU rises evenly, so 80 to 100% of it are met at that share of 79.2 s.
+TO_TARGET = (0.8 * 0.85 * 0.9 * 0.95) ** (1 / 5)
 SPREAD, NONE = "95% interval", ""
 LEAKED = "Pixel accuracy: leakage; Test mIoU: leakage"
 TIMED = {"Training (samples/s)": 200, "Inference (samples/s)": 800, "Latency (ms)": 10, "Training peak (GiB)": 0.5}
 # For each table: the row, and its cells in order under their titles. A repeated title has a space after it.
 EXPECTED = {
     "headline": (0, {"Run": REFERENCE, "Test mIoU": MIOU, "Pixel accuracy": 250 / 300, "Training (samples/s)": 100,
-        "Time to target (s)": 79.2, "Inference (samples/s)": 250, "Latency at batch 1 (ms)": 5, "Peak memory (GiB)": 14,
-        "Runs": 3, "Flags": NONE}),
+        "Time to target (s)": 79.2 * TO_TARGET, "Inference (samples/s)": 250, "Latency at batch 1 (ms)": 5,
+        "Peak memory (GiB)": 14, "Runs": 3, "Flags": NONE}),
     "experiments": (1, {"Experiment": "epochs 9", "epochs": 9}),
     "verdicts": (2, {"Question": "training speed", "Contest": "reference", "Outcome": "winner", "Leaders": "GAUDI2",
         "Ratio of": f"GAUDI2 over {A100}", "Ratio (×)": 2, SPREAD: "1.61 to 2.48", "Runs": 3, "Limited by": NONE}),
@@ -167,7 +169,7 @@ EXPECTED = {
         "Training over stock": 2, "Inference over stock": 1.5, "Outcome": "chosen"}),
     "flags": (0, {"Check": "leakage", "Runs": f"{PAIR} (seed 3)",
         "Finding": "50% of test frames have a near-duplicate in training.", "Taints": "quality scores"}),
-    "checks": (7, {"Check": "leakage",
+    "checks": (8, {"Check": "leakage",
         "Looks for": "Test images overlap or nearly repeat training ones, so every configuration's scores are too "
         "kind.",
         "Outcome": "flagged in 1 of 12"}),
@@ -176,9 +178,9 @@ EXPECTED = {
         "F1, all classes": F1 * 2 / 3, "Runs": 3, "Flags": NONE}),
     "training-time": (0, {"Run": REFERENCE, "Total training (s)": 80, "Mean epoch (s)": 32, "Training (samples/s)": 100,
         "Mean batch (ms)": 352, "Min batch (ms)": 288, "Max batch (ms)": 640, "Warm-up (s)": 30, "Runs": 3}),
-    # 0.594 is 99% of 0.6, and 98% of the way through the second epoch.
-    "time-to-target": (0, {"Run": REFERENCE, "Target mIoU": 0.594, "Seeds that reached it": "3 of 3", "Time (s)": 79.2,
-        "With warm-up (s)": 109.2, "Samples": 6336}),
+    "time-to-target": (0, {"Run": REFERENCE, "Target mIoU": 0.594, "Seeds that reached it": "3 of 3",
+        "Time (s)": 79.2 * TO_TARGET,
+        "With warm-up (s)": 30 + 79.2 * TO_TARGET, "Samples": 6336 * TO_TARGET}),
     "training-ratios": (0, {"This": GAUDI, "Against": REFERENCE, "Training throughput (×)": 2, SPREAD: "1.61 to 2.48",
         "Time to target (×)": 2, f"{SPREAD} ": "2.00 to 2.00"}),
     "time-parts": (0, {"Run": REFERENCE, "Set-up": 1, "Warm-up": 32, "Waiting for data": 4, "Steps": 64 * MEAN_TIME,
@@ -198,15 +200,19 @@ EXPECTED = {
         "Runs": 3}),
     "energy": (0, {"Run": REFERENCE, "Energy (Wh)": 10, "A sample (J)": 5.625, "Mean power (W)": 350,
         "Mean clock (MHz)": 1398.5, "Throttled (% of readings)": 25, "Runs": 3}),
-    "cost": (2, {"Run": PAIR, "USD a card-hour": 2.5, "To the target (USD)": 44 * 5 / 3600,
+    "cost": (2, {"Run": PAIR, "USD a card-hour": 2.5, "To the target (USD)": 44 * TO_TARGET * 5 / 3600,
         "A million inferences (USD)": 1e6 / 450 / 3600 * 2.5,
         "Price date and source": "2026-05-07, a quote; the card's price",
         "A million trained (USD)": 1e6 / 180 / 3600 * 5, "Runs": 3}),
-    "break-even": (0, {"This": GAUDI, "Against": REFERENCE, "Unit": "USD, against 2.50", "To the target": 5,
-        SPREAD: "5.00 to 5.00", "Inference": 5, f"{SPREAD} ": "4.03 to 6.21", "Training": 5,
-        f"{SPREAD}  ": "4.03 to 6.21"}),
+    "break-even": (0, {"Machine": "GAUDI2", "Question": "training cost", "Price (USD an hour)": NONE,
+        "Break-even (USD an hour)": 2.5 * 200 / 150, "Against": A100, "Times its price": 200 / 150,
+        "Is cheaper now": "no", "May be worth more": "yes"}),
+    "decisions": (0, {"Question": "training speed", "Outcome": "winner", "Ratio of": f"GAUDI2 over {A100}",
+        "Ratio (×)": 200 / 150, SPREAD: "1.07 to 1.65", "At least": 1.07, "Runs": "3 (trainings)", "Limited by": NONE,
+        "To settle it": NONE}),
     "runs": (8, {"Run": PAIR, "Seed": 3, "Pixel accuracy": 250 / 300, "Test mIoU": MIOU, "Training (samples/s)": 198,
-        "Time to target (s)": 40, "Inference (samples/s)": 495, "Latency at batch 1 (ms)": 500 / 198,
+        "Time to target (s)": 40 * TO_TARGET,
+        "Inference (samples/s)": 495, "Latency at batch 1 (ms)": 500 / 198,
         "Peak memory (GiB)": 14, "Flags": LEAKED}),
     "class-iou-table": (1, {"Class": "sky", "Test pixels": 100,
         **dict.fromkeys([REFERENCE, TUNED, PAIR, GAUDI], IOUS[1]),

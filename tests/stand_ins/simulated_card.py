@@ -175,6 +175,7 @@ class Card(Cuda):
             source="simulated",
             energy_j=lambda: WATTS * time.perf_counter(),
             power_w=lambda: WATTS,
+            power_limit_w=lambda: 2 * WATTS,
             clock_mhz=lambda: 1000,
             throttled=lambda: False,
             other_processes=lambda _: 0,

@@ -27,5 +27,9 @@ def hlmlDeviceGetPowerUsage(card):
     return 1000 * (WATTS if _MODULE_IDS[card] == 3 else 70)
 
 
+def hlmlDeviceGetPowerManagementLimit(card):
+    return 600_000
+
+
 def hlmlDeviceGetTotalEnergyConsumption(card):
     return hlmlDeviceGetPowerUsage(card) * state.passed_s

@@ -1,0 +1,206 @@
+"""The first page, which a manager reads in a minute: it words the advice, and templates/first_page.html lays it out."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from datetime import date
+from typing import Any
+
+from pydantic_core import to_json
+
+from segbench_lib.analysis.advice import FIRST_PAGE, Advice
+from segbench_lib.analysis.evidence import Evidence
+from segbench_lib.analysis.next_steps import NextStep
+from segbench_lib.analysis.tables import Row
+from segbench_lib.analysis.tuned import tuning_decision
+from segbench_lib.analysis.verdicts import MOST_LEADERS
+from segbench_lib.records.sweep import SweepRecord
+from segbench_lib.records.tuning import TuningRecord
+from segbench_lib.report import wording
+from segbench_lib.report.cautions import Caution
+from segbench_lib.report.machine_table import MachineRow, machine_rows, script_data
+from segbench_lib.report.markup import MARK, PHRASES
+from segbench_lib.report.plots import Bar
+from segbench_lib.report.wording import DecisionRow
+from segbench_lib.units import listing, number
+
+VERDICTS_FORMAT = 1
+MOST_WORDS = 150  # outside the two tables and the chart
+_LAYOUT_WORDS = 18  # the template's own
+
+
+@dataclass
+class FirstPage:
+    """All that the page says."""
+
+    title: str
+    byline: str
+    finding: str = ""  # above the table
+    headings: list[str] = field(default_factory=lambda: ["To", "Choose", "By", "How sure"])
+    decisions: list[DecisionRow] = field(default_factory=list)
+    sentences: list[str] = field(default_factory=list)  # below it
+    chart: dict[str, list[Bar]] = field(default_factory=dict)  # each panel's bars, by its title
+    caption: str = ""
+    machines: list[MachineRow] = field(default_factory=list)
+    places: list[int] = field(default_factory=list)  # of the machines that it has room for
+    workload: dict[str, str] = field(default_factory=dict)
+    script_data: str = ""
+    careful: str = ""
+    next_step: NextStep | None = None
+
+    @property
+    def has_prices(self) -> bool:
+        return any(machine.price for machine in self.machines)
+
+    @property
+    def has_workload(self) -> bool:
+        return any(self.workload.values())
+
+    def count_words(self) -> int:
+        texts = [self.title, self.byline, self.finding, *self.sentences, self.caption, self.careful]
+        return _LAYOUT_WORDS + len(" ".join([*texts, str(self.next_step or "")]).split())
+
+    def add_cautions(self, cautions: list[Caution]) -> None:
+        """Take the gravest cautions, for as long as there is room."""
+        briefs = list(dict.fromkeys(caution.brief for caution in cautions if caution.brief))
+        for shown in reversed(range(len(briefs) + 1)):
+            self.careful = " ".join([*briefs[:shown], *(["See section 1."] if cautions else [])]) if briefs else ""
+            if self.count_words() <= MOST_WORDS:
+                break
+
+    def lines(self) -> Iterator[str]:
+        """Yield the page as the terminal prints it, but for its cautions and its next step."""
+        yield from filter(None, [self.title, self.byline, self.finding])
+        yield from map(str, self.decisions)
+        yield from self.sentences
+        yield from (str(self.machines[at]) for at in self.places)
+
+
+def first_page(evidence: Evidence) -> FirstPage:
+    """Word the advice on the experiment that compares the most machines, and on each search."""
+    studies = evidence.contents.of(TuningRecord)
+    page = _of_advice(evidence, evidence.advice[0]) if evidence.advice else _without_runs(evidence)
+    page.decisions += [wording.tuning_row(tuning_decision(study), study) for study in studies[-2:]]
+    return page
+
+
+def decision_rows(evidence: Evidence, advice: Advice, questions: list[str]) -> list[DecisionRow]:
+    """Word the decisions on these questions."""
+    firsts = {run["experiment"]: run for run in reversed(evidence.current_runs)}
+    return [
+        wording.decision_row(decision, advice, firsts[decision.experiment], evidence.rules.speed_margin)
+        for decision in advice.decisions
+        if decision.question in questions
+    ]
+
+
+def verdicts_file(evidence: Evidence) -> str:
+    """Return verdicts.json: the advice, and the tables that it follows from."""
+    content: Row = {"format": VERDICTS_FORMAT, "advice": []}
+    for advice in evidence.advice:
+        content["advice"].append(asdict(replace(advice, markets=[])))
+        del content["advice"][-1]["markets"]
+    content["tuning"] = [asdict(tuning_decision(study)) for study in evidence.contents.of(TuningRecord)]
+    for name in ("verdicts", "choices", "history", "break_even"):
+        table = getattr(evidence, name).drop(columns=["labels", "setups"], errors="ignore")
+        content[name] = json.loads(table.to_json(orient="records", double_precision=15))
+    return _json(content, indent=1) + "\n"
+
+
+def _of_advice(evidence: Evidence, advice: Advice) -> FirstPage:
+    runs = [run for name in advice.experiments for run in evidence.current_runs if run["experiment"] == name]
+    entrants = dict.fromkeys(run["entrant"] for run in runs)
+    scores = {name: evidence.pooled("mean_iou")[name]["mean_iou"] for name in entrants}
+    workload = evidence.rules.workload.model_dump()
+    page = FirstPage(
+        title=_title(advice, runs[0]["model"]),
+        byline=wording.what_was_run(advice, runs) + _dated(max(run["finished_at"] for run in runs)),
+        decisions=decision_rows(evidence, advice, FIRST_PAGE),
+        sentences=[wording.quality(advice, scores, evidence.rules)],
+        machines=machine_rows(advice, runs),
+        places=_leading_places(advice),
+        workload={key: "" if count is None else f"{count:,.15g}" for key, count in workload.items()},
+        script_data=_json(script_data(advice, evidence.rules)),
+        next_step=advice.next_step,
+    )
+    _draw(page, advice)
+    if any(len(machine.recipes) > 1 for machine in advice.machines):
+        page.sentences.append(PHRASES["RECIPES"])
+    if workload["trainings_per_year"] and runs[0]["is_screening"]:
+        page.sentences.append("Pricing a year's trainings takes a full run.")
+    if len(advice.machines) == 1:
+        page.finding = _learnt(advice)
+        command = f"segbench import other.html --profile {evidence.name}"
+        page.next_step = NextStep("To compare, run the same on another machine, and bring its report here", command)
+    return page
+
+
+def _without_runs(evidence: Evidence) -> FirstPage:
+    """Word a report of sweeps and searches alone."""
+    sweeps = evidence.contents.of(SweepRecord)
+    studies = evidence.contents.of(TuningRecord)
+    title = "What limits this device?" if sweeps else "Which hardware?"
+    covered = listing([*["a sweep"] * bool(sweeps), *["a search for better settings"] * bool(studies)])
+    dated = _dated(max((record.finished_at or "" for record in [*sweeps, *studies]), default=""))
+    return FirstPage(
+        title=f"Which settings train {studies[-1].model} soonest?" if studies else title,
+        byline=f"This report covers {covered}{dated}" if covered else "",
+        sentences=["No training run has finished here, so no hardware is ranked."],
+        next_step=NextStep("Train on each machine", f"segbench report --profile {evidence.name}"),
+    )
+
+
+def _title(advice: Advice, model: str) -> str:
+    machines = [machine.name for machine in advice.machines]
+    if len(machines) == 1:
+        return f"How fast is {model} on {machines[0]}?"
+    if len(machines) <= wording.MOST_NAMED and len(listing(machines)) <= 70:
+        return f"{listing(sorted(machines), 'or')} for {model}?"
+    return f"Which of {len(machines)} machines for {model}?"
+
+
+def _dated(finished_at: str) -> str:
+    """End the byline with the day of the last measurement."""
+    try:
+        day = date.fromisoformat(finished_at[:10])
+    except ValueError:
+        return "."
+    return f"; {day.day} {day:%B %Y}."
+
+
+def _leading_places(advice: Advice) -> list[int]:
+    """Choose the machines for the table: those that the decisions name, then the fastest."""
+    decisions = [decision for decision in advice.decisions if decision.question in FIRST_PAGE]
+    named = [decision.ahead or "" for decision in decisions] + [decision.against or "" for decision in decisions]
+    machines = [machine.name for machine in advice.machines]
+    wanted = dict.fromkeys(name for name in [*named, *machines] if name in machines)
+    return sorted(map(machines.index, list(wanted)[: MOST_LEADERS + (len(machines) == MOST_LEADERS + 1)]))
+
+
+def _draw(page: FirstPage, advice: Advice) -> None:
+    """Give the chart the figures behind the decisions on speed, and its caption."""
+    for question in ("training_speed", "time_to_target", "latency", "inference_speed"):
+        scores = advice.scores(question)
+        rival = getattr(advice.decision(question), "against", None)
+        shown = scores[:MOST_LEADERS] + [score for score in scores[MOST_LEADERS:] if score.name == rival]
+        if shown:
+            bars = [Bar(one.name, one.value, one.low, one.high, bool(one.flags)) for one in shown]
+            page.chart[PHRASES["PANELS"][question]] = bars
+    page.caption = "Ranges, here and above, are 95% intervals."
+    if len(advice.machines) > MOST_LEADERS + 1:
+        page.caption += f" Only the leaders are shown: {len(advice.machines) - MOST_LEADERS} machines are left out."
+    if any(bar.is_flagged for bars in page.chart.values() for bar in bars):
+        page.caption += f" {MARK} See section 1."
+
+
+def _learnt(advice: Advice) -> str:
+    """Say what the only machine does at its best."""
+    deeds = {"training_speed": "trains on {} images a second", "latency": "answers one in {} ms"}
+    best = {question: advice.scores(question)[:1] for question in deeds}
+    said = [deeds[question].format(number(scores[0].value)) for question, scores in best.items() if scores]
+    return "Only one machine has results" + (f": it {listing(said)}." if said else ".")
+
+
+def _json(content: Any, indent: int | None = None) -> str:
+    """Write JSON in which what was not measured is null."""
+    return to_json(content, indent=indent, inf_nan_mode="null", fallback=lambda value: value.item()).decode()
