@@ -12,7 +12,7 @@ from segbench_lib.analysis.comparisons import Judged
 from segbench_lib.analysis.configurations import grouped
 from segbench_lib.analysis.machines import MachineFacts, describe_machines
 from segbench_lib.analysis.money import Market, market, usd_per_year
-from segbench_lib.analysis.next_steps import NOISY, NextStep, next_step
+from segbench_lib.analysis.next_steps import NOISY, NextStep, next_step, repeated
 from segbench_lib.analysis.sides import COSTS, QUESTIONS, SPEEDS
 from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.verdicts import MOST_LEADERS, QUALITY_DOUBTS, Comparison, Outcome, Verdict
@@ -69,6 +69,8 @@ class Advice:
     machines: list[MachineFacts]  # the fastest in training first
     decisions: list[Decision]
     quality: Decision | None
+    fastest: str | None = None  # the machine that wins every question of speed
+    cheapest: str | None = None  # and of cost
     next_step: NextStep | None = None  # the one that most open decisions wait for
     images_per_training: float = math.nan  # unknown without a full run
     lone_scores: dict[str, list[Measurement]] = field(default_factory=dict)  # on the questions that have no rival
@@ -124,6 +126,9 @@ class _Adviser:
         advice.next_step = _most_needed([one for one in decisions if one.question in FIRST_PAGE])
         if not advice.next_step and advice.quality and 1 < len(self._machines) <= MOST_LEADERS:
             advice.next_step = _most_needed([advice.quality])
+        advice.next_step = advice.next_step or self._train_the_screened()
+        advice.fastest = _winner_of_all([one for one in decisions if one.question in SPEEDS])
+        advice.cheapest = _winner_of_all([one for one in decisions if one.question in COSTS])
         for question in SPEEDS:
             if not sources[question] and self._is_one_machine:
                 alone = self._alone()
@@ -138,6 +143,14 @@ class _Adviser:
             advice.markets.append(found)
         self._price_a_year(advice)
         return advice
+
+    def _train_the_screened(self) -> NextStep | None:
+        """Ask for full runs on those of the leading machines that were only screened."""
+        untrained = [one for one in list(self._machines.values())[:MOST_LEADERS] if not one.trainings]
+        if not untrained:
+            return None
+        run = next(run for run in self._runs if run["setup"] == untrained[0].setup)
+        return NextStep("To measure quality, train", repeated(run, command="report"), [one.name for one in untrained])
 
     def _price_a_year(self, advice: Advice) -> None:
         """Give each machine the cost of the user's workload. A training is all the epochs of a full run."""
@@ -241,6 +254,13 @@ class _Adviser:
         runs = [run for run in self._runs if run["experiment"] == self._experiments[0]]
         runs = [run for run in runs if run["cards"] == self._machines[run["setup"]].cards]
         return grouped(runs, lambda run: run["entrant"])
+
+
+def _winner_of_all(decisions: list[Decision]) -> str | None:
+    """Name the one that is chosen, or at least ahead, on every question, and surely so on most."""
+    won = [one.choose[0] for one in decisions if one.outcome == "winner"]
+    ahead = {one.choose[0] if one.choose else one.ahead for one in decisions}
+    return won[0] if 2 * len(won) > len(decisions) and len(ahead) == 1 else None
 
 
 def _most_needed(decisions: list[Decision]) -> NextStep | None:

@@ -92,7 +92,7 @@ def _more_runs(verdict: Verdict, concerned: Comparison, machines: list[str]) -> 
     """Say how to get the runs that would overcome the noise."""
     run = next(iter(concerned.values()))[0]
     if not verdict.runs_needed:
-        return NextStep("More runs are unlikely to settle what is open. Decide it on other grounds")
+        return NextStep("More runs are unlikely to settle what is open, so choose by the rest")
     is_of_learning = verdict.question in ("quality", "time_to_target", "first_epoch")
     if not is_of_learning and not run["is_screening"]:
         return NextStep("Time them for ten minutes more", repeated(run, command="screen"), machines)

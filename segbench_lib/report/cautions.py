@@ -106,7 +106,7 @@ def _doubtful_data(evidence: Evidence) -> Iterator[Caution]:
         gflop = number(max(run["train_flops"] * run["step_batch"] for run in toys) / 1e9)
         text = f"A step is {gflop} GFLOP, which cannot keep an accelerator busy. To choose between cards, run "
         text += "“segbench screen --profile full” on each: it times the full size in ten minutes."
-        yield Caution("A small profile.", text, "This is a toy size, too small to rank cards.")
+        yield Caution("A small profile.", text, "This toy size cannot rank cards.")
     if any(run["data_origin"] == "generated" and run["kind"] == "run" for run in runs):
         text = "Scores on generated scenes say nothing about real streets."
         yield Caution("Generated data.", text, "Generated scenes do not show real quality.")

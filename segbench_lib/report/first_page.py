@@ -1,6 +1,7 @@
 """The first page, which a manager reads in a minute: it words the advice, and templates/first_page.html lays it out."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from datetime import date
@@ -11,6 +12,7 @@ from pydantic_core import to_json
 from segbench_lib.analysis.advice import FIRST_PAGE, Advice
 from segbench_lib.analysis.evidence import Evidence
 from segbench_lib.analysis.next_steps import NextStep
+from segbench_lib.analysis.sides import is_toy
 from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.tuned import tuning_decision
 from segbench_lib.analysis.verdicts import MOST_LEADERS
@@ -26,7 +28,7 @@ from segbench_lib.units import listing, number
 
 VERDICTS_FORMAT = 1
 MOST_WORDS = 150  # outside the two tables and the chart
-_LAYOUT_WORDS = 18  # the template's own
+_LAYOUT_WORDS = 19  # the template's own
 
 
 @dataclass
@@ -36,6 +38,7 @@ class FirstPage:
     title: str
     byline: str
     finding: str = ""  # above the table
+    finding_on_cost: str = ""  # it follows, until a reader types another price
     headings: list[str] = field(default_factory=lambda: ["To", "Choose", "By", "How sure"])
     decisions: list[DecisionRow] = field(default_factory=list)
     sentences: list[str] = field(default_factory=list)  # below it
@@ -57,7 +60,15 @@ class FirstPage:
         return any(self.workload.values())
 
     def count_words(self) -> int:
-        texts = [self.title, self.byline, self.finding, *self.sentences, self.caption, self.careful]
+        texts = [
+            self.title,
+            self.byline,
+            self.finding,
+            self.finding_on_cost,
+            *self.sentences,
+            self.caption,
+            self.careful,
+        ]
         return _LAYOUT_WORDS + len(" ".join([*texts, str(self.next_step or "")]).split())
 
     def add_cautions(self, cautions: list[Caution]) -> None:
@@ -70,7 +81,7 @@ class FirstPage:
 
     def lines(self) -> Iterator[str]:
         """Yield the page as the terminal prints it, but for its cautions and its next step."""
-        yield from filter(None, [self.title, self.byline, self.finding])
+        yield from filter(None, [self.title, self.byline, f"{self.finding} {self.finding_on_cost}".strip()])
         yield from map(str, self.decisions)
         yield from self.sentences
         yield from (str(self.machines[at]) for at in self.places)
@@ -124,14 +135,15 @@ def _of_advice(evidence: Evidence, advice: Advice) -> FirstPage:
         next_step=advice.next_step,
     )
     _draw(page, advice)
-    if any(len(machine.recipes) > 1 for machine in advice.machines):
-        page.sentences.append(PHRASES["RECIPES"])
     if workload["trainings_per_year"] and runs[0]["is_screening"]:
         page.sentences.append("Pricing a year's trainings takes a full run.")
     if len(advice.machines) == 1:
         page.finding = _learnt(advice)
-        command = f"segbench import other.html --profile {evidence.name}"
-        page.next_step = NextStep("To compare, run the same on another machine, and bring its report here", command)
+        page.next_step = _add_a_machine(evidence.name, is_toy(runs[0]))
+    else:
+        page.finding, page.finding_on_cost = wording.in_short(advice)
+        shown = " ".join(row.choose.note for row in page.decisions)
+        page.sentences += [meaning for recipe, meaning in PHRASES["RECIPES"].items() if recipe in shown]
     return page
 
 
@@ -146,8 +158,17 @@ def _without_runs(evidence: Evidence) -> FirstPage:
         title=f"Which settings train {studies[-1].model} soonest?" if studies else title,
         byline=f"This report covers {covered}{dated}" if covered else "",
         sentences=["No training run has finished here, so no hardware is ranked."],
-        next_step=NextStep("Train on each machine", f"segbench report --profile {evidence.name}"),
+        next_step=NextStep("Train on each machine", shlex.join(["segbench", "report", "--profile", evidence.name])),
     )
+
+
+def _add_a_machine(folder_name: str, is_toy_size: bool) -> NextStep:
+    if is_toy_size:
+        return NextStep(
+            "To compare machines, run this on each, then import their reports", "segbench screen --profile full"
+        )
+    command = shlex.join(["segbench", "import", "other.html", "--profile", folder_name])
+    return NextStep("To compare, run the same on another machine, then import its report", command)
 
 
 def _title(advice: Advice, model: str) -> str:
@@ -180,17 +201,18 @@ def _leading_places(advice: Advice) -> list[int]:
 def _draw(page: FirstPage, advice: Advice) -> None:
     """Give the chart the figures behind the decisions on speed, and its caption."""
     for question in ("training_speed", "time_to_target", "latency", "inference_speed"):
-        scores = advice.scores(question)
-        rival = getattr(advice.decision(question), "against", None)
-        shown = scores[:MOST_LEADERS] + [score for score in scores[MOST_LEADERS:] if score.name == rival]
+        decision = advice.decision(question)
+        wanted = [decision.ahead, decision.against] if decision else []
+        wanted += [advice.machines[at].name for at in page.places]
+        shown = [one for one in advice.scores(question) if one.name in wanted or advice.compares != "machines"]
         if shown:
             bars = [Bar(one.name, one.value, one.low, one.high, bool(one.flags)) for one in shown]
             page.chart[PHRASES["PANELS"][question]] = bars
-    page.caption = "Ranges, here and above, are 95% intervals."
+    page.caption = "Ranges are 95% intervals."
     if len(advice.machines) > MOST_LEADERS + 1:
-        page.caption += f" Only the leaders are shown: {len(advice.machines) - MOST_LEADERS} machines are left out."
+        page.caption += f" Leaders only: {len(advice.machines) - MOST_LEADERS} machines are left out."
     if any(bar.is_flagged for bars in page.chart.values() for bar in bars):
-        page.caption += f" {MARK} See section 1."
+        page.caption += f" Hatched bars{MARK} are in doubt."
 
 
 def _learnt(advice: Advice) -> str:
@@ -198,7 +220,8 @@ def _learnt(advice: Advice) -> str:
     deeds = {"training_speed": "trains on {} images a second", "latency": "answers one in {} ms"}
     best = {question: advice.scores(question)[:1] for question in deeds}
     said = [deeds[question].format(number(scores[0].value)) for question, scores in best.items() if scores]
-    return "Only one machine has results" + (f": it {listing(said)}." if said else ".")
+    learnt = f"One machine ran: it {listing(said)}." if said else "One machine ran."
+    return f"{learnt} {PHRASES['BOTH_RECIPES']}" if advice.compares == "recipes" else learnt
 
 
 def _json(content: Any, indent: int | None = None) -> str:

@@ -34,7 +34,7 @@ class MachineRow:
         parts = {
             "{} USD an hour": Phrase([self.price or NO_FIGURE]),
             "a million images cost {}": self.cost,
-            "cheapest below {}": self.break_even,
+            "the cheapest if it costs under {}": self.break_even,
             "a year costs {} USD": self.year,
         }
         said = [text.format(phrase) for text, phrase in parts.items() if phrase.lines != [NO_FIGURE]]
@@ -153,6 +153,6 @@ def _break_even(rows: list[Row]) -> Phrase:
         purchase = row["break_even_purchase_usd"]
         if not math.isnan(purchase):
             purchases.append(f"{number(purchase) if purchase > 0 else 'no price'} {work}")
-    notes = [f"as a purchase: {', '.join(purchases)}"] if purchases else []
+    notes = [f"or to buy, under {', '.join(purchases)}"] if purchases else []
     notes += [PHRASES["WORTH_MORE"]] if any(row["may_be_faster"] for row in rows) else []
     return Phrase(lines or [NO_FIGURE], "; ".join(notes))

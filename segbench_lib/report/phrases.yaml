@@ -14,7 +14,7 @@ SUBJECTS:
 
 # Each decision's row on the first page, with its note; and the panels of its chart.
 GOALS:
-  training_speed: [Train fastest, images a second]
+  training_speed: [Train fastest, in images a second]
   time_to_target: [Learn soonest, "time to {target}"]
   training_cost: [Train cheapest, ""]
   latency: [Answer one image soonest, "{size}, PyTorch"]
@@ -25,9 +25,10 @@ PANELS:
   time_to_target: "Learning, seconds to target: less is better"
   latency: "One answer, milliseconds: less is better"
   inference_speed: "Serving, images a second: more is better"
-RECIPES: “Reference” is plain PyTorch; “tuned” adds settings meant for speed.
+RECIPES: {reference: “Reference” is plain PyTorch., tuned: “Tuned” means with extra settings for speed.}
+BOTH_RECIPES: The table compares plain PyTorch (“reference”) with settings “tuned” for speed.
 WORTH_MORE: more, if it can go faster than it did
-SPECIMENS: for these two machines, but two of the same model can differ as much
+SPECIMENS: for these two machines, but not for others with the same cards
 
 # The reasons for which a side may be faster than it was measured to be.
 SLOWED: [disturbed, unsteady, host-bound]
@@ -35,6 +36,8 @@ SLOWED: [disturbed, unsteady, host-bound]
 # Why a decision is open.
 DOUBTS:
   noise: too close to call
+  small lead: the lead may be under the {who} that counts
+  best run: a rival's best run comes within {who}
   one run: too close to call on one run
   too few seeds: there are too few seeds
   host-bound: "{who} waited for its host, and may be faster"
@@ -96,7 +99,7 @@ BRIEF_CHECKS:
   above the peak: Some speeds are impossible, and are not used.
   contradicted by wall time: Some timings contradict each other, and are not used.
   one slow launch: One very slow run is left out.
-  leakage: Test images nearly repeat training images, so quality is overstated.
+  leakage: Quality is overstated, since test images resemble training ones.
 
 # The switches of a recipe.
 SWITCHES:

@@ -10,6 +10,7 @@
   const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
   const price = (offer) => values[`price-${offer.machine}`] ?? NaN;
   const cost = (offer) => price(offer) * offer.hours_per_million;
+  const margin = `${+(100 * data.margin).toPrecision(6)}%`;
   const name = (offer) => data.names[offer.machine];
 
   function number(value, digits = 3) {
@@ -67,6 +68,8 @@
       const mostSlowed = [...leaders].sort((one, other) => other.slack - one.slack);
       const causes = [...handicaps, ...mostSlowed.flatMap((one) => one.slowed_by.map((reason) => [reason, one]))];
       const reason = causes[0]?.[0] ?? (leaders.some((one) => one.runs === 1) ? "one run" : "noise");
+      if (!causes.length && ratio * low > 1 + data.margin) return [ahead, by, open("best run", margin)];
+      if (!causes.length && ratio * low > 1) return [ahead, by, open("small lead", margin)];
       const concerned = causes.filter(([own]) => own === reason).map(([, offer]) => offer);
       return [ahead, by, open(reason, names(concerned, "and"))];
     }
@@ -74,11 +77,10 @@
     const leftOut = farBehind.filter((other) => !pair(top, other).beats);
     const notes = [...source];
     if (!unbeaten.length && areTwoCards && ratio < 1 + data.specimen_gap) notes.push(data.words.specimens);
-    if (leftOut.length) notes.push(`leaves out ${names(leftOut, "and")}, far behind on doubtful figures`);
+    if (leftOut.length) notes.push(`leaves out ${names(leftOut, "and")}: far behind, and poorly measured`);
     if (unpriced.length) notes.push(`leaves out ${names(unpriced, "and")}, with no price`);
     const recipes = [...new Set(leaders.map((one) => one.recipe))].filter(Boolean).join(" or ");
-    const within = [[`Within ${+(100 * data.margin).toPrecision(6)}%`]];
-    return [[[names(leaders, "or")], recipes], unbeaten.length ? within : by, [["Sure"], notes.join("; ")]];
+    return [[[names(leaders, "or")], recipes], unbeaten.length ? [[`Within ${margin}`]] : by, [["Sure"], notes.join("; ")]];
   }
 
   // Returns a machine's cost, its break-even prices and its year.
@@ -106,7 +108,7 @@
       if (own.hours_of_life && isFinite(limit)) purchases.push(`${purchase > 0 ? number(purchase) : "no price"} ${work}`);
     }
     const needsARun = Number.isNaN(images.training_cost) ? "trainings need a full run" : "";
-    const notes = [purchases.length && `as a purchase: ${purchases.join(", ")}`, mayBeFaster && data.words.worth_more];
+    const notes = [purchases.length && `or to buy, under ${purchases.join(", ")}`, mayBeFaster && data.words.worth_more];
     return [[costs], [limits, notes.filter(Boolean).join("; ")], [year > 0 ? [number(year)] : [], needsARun]];
   }
 
@@ -126,6 +128,7 @@
     }
     const changed = Object.keys(values).filter((key) => values[key] !== data.values[key]);
     const hasNewPrice = changed.some((key) => key.startsWith("price"));
+    for (const part of page.querySelectorAll(".at-these-prices")) part.hidden = hasNewPrice;
     for (const market of data.markets.filter((one) => hasNewPrice && !one.blocked_by && one.offers.length)) {
       decide(market).forEach((cell, column) => show(`${market.question}-${column}`, ...cell));
     }

@@ -9,7 +9,7 @@ from segbench_lib.report.markup import MARK
 from segbench_lib.report.plots import Bar
 from segbench_lib.report.study import audit
 from segbench_lib.report.wording import DecisionRow, Phrase
-from segbench_lib.units import duration, listing, number
+from segbench_lib.units import duration, number
 
 
 def study_page(evidence: Evidence) -> FirstPage:
@@ -18,17 +18,17 @@ def study_page(evidence: Evidence) -> FirstPage:
     base = runs.iloc[0]
     fastest = runs.loc[runs.step_samples_per_s.idxmax()]
     claim = f"{fastest.step_samples_per_s / base.step_samples_per_s:.0f}×"
-    finding = f"No. The timer of {fastest.entrant} did not wait for the card."
+    finding = "No. The study's timer stopped before the card had finished its work."
     if "above the peak" in fastest.step_tflops_flags:
         needed = number(fastest.step_tflops)
-        finding += f" That speed would need {needed} TFLOP/s, and the card's peak is {fastest.peak_tflops:,g}."
+        finding += f" That speed takes {needed} TFLOP/s of arithmetic, and the card can do {fastest.peak_tflops:,g}."
     by_wall_clock = fastest.train_samples_per_s / base.train_samples_per_s
-    finding += f" By the wall clock it ran at {by_wall_clock:.2f}× the speed of the {base.entrant}."
+    finding += f" By the wall clock it ran at {by_wall_clock:.2f}× the {base.entrant}'s speed, which ranks neither."
     return FirstPage(
-        title=f"Does {fastest.entrant} train {claim} as fast as the {base.entrant}?",
+        title=f"Does {fastest.hardware} train {claim} as fast as the {base.entrant}?",
         byline="An audit of B. M. Shah's study of a UNet on street scenes. Figures are published, not measured here.",
         finding=finding,
-        headings=["To", "Choose", "The study reports", "The wall clock supports"],
+        headings=["To", "Choose", "The study reports", "What can be said"],
         decisions=_uses(runs, base, fastest, claim),
         sentences=[
             "So these figures are no reason to buy either card. “Lazy” and “eager” are two ways to run one Gaudi."
@@ -37,9 +37,9 @@ def study_page(evidence: Evidence) -> FirstPage:
             "Training as reported, images a second": _bars(runs, "step_samples_per_s"),
             "Training by the wall clock, images a second": _bars(runs, "train_samples_per_s"),
             "Memory of the card, GiB": _bars(runs, "capacity_gib"),
-            "Peak memory in use as reported, GiB": _bars(runs, "peak_allocated_gib"),
+            "Memory taken as reported, GiB": _bars(runs, "peak_memory_reserved_gb"),
         },
-        caption=f"One run each. {MARK} fails one of this report's checks.",
+        caption=f"One run each. Hatched bars ({MARK}) cannot rank the cards, as the table says.",
         next_step=NextStep("Time both cards, ten minutes each", "segbench screen --profile study"),
     )
 
@@ -53,33 +53,35 @@ def _uses(runs: pd.DataFrame, base: pd.Series, fastest: pd.Series, claim: str) -
     def row(question: str, to: str, reported: Phrase, supported: Phrase) -> DecisionRow:
         return DecisionRow(question, Phrase([to]), Phrase(["No choice yet"]), reported, supported)
 
-    shares = runs.fed_share.map("{:.0%}".format)
-    on_host = f"images a second; timed steps fill only {listing(shares)} of an epoch, so this measures the host"
+    on_host = f"wall time, mostly the CPU's: timed steps were at most {runs.fed_share.max():.0%} of it"
     serving = f"{fastest.top_inference_samples_per_s / base.top_inference_samples_per_s:.0f}×"
     return [
         row(
             "training_speed",
             "Train at scale",
             Phrase([f"{fastest.entrant}, by {claim}"]),
-            Phrase(each(runs.train_samples_per_s.map("{:.1f}".format)), on_host),
+            Phrase(each(runs.train_samples_per_s.map("{:.1f} images/s".format)), on_host),
         ),
         row(
             "first_epoch",
-            "Prototype",
-            Phrase(each(runs.total_training_time_sec.map(duration)), "for one training"),
-            Phrase(["Those times"], "but they are mostly the host's, and of one run each"),
+            "Try ideas quickly",
+            Phrase(
+                each(runs.total_training_time_sec.map(duration).str.replace(" ", "\N{NO-BREAK SPACE}")),
+                "for one training",
+            ),
+            Phrase(["These times are real"], "but mostly the CPU's, and of one run each"),
         ),
         row(
             "inference_speed",
             "Serve the most images",
             Phrase([f"{fastest.entrant}, by {serving}"]),
-            Phrase(["Nothing"], "the same timer, and no wall time to check it by"),
+            Phrase(["Nothing"], "the same faulty timer was used"),
         ),
         row(
             "memory",
             "Train larger networks",
-            Phrase(each(runs.headroom_gib.map("{:.1f}".format)), "GiB free"),
-            Phrase(["Nothing"], "peaks were read between steps, and a Gaudi reserves its memory at the start"),
+            Phrase(each(runs.headroom_gib.map("{:.1f} GiB free".format))),
+            Phrase(["Nothing"], "a Gaudi takes nearly all its memory at the start, whatever it needs"),
         ),
     ]
 

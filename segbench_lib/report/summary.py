@@ -47,6 +47,7 @@ def discussion(evidence: Evidence, *own: Html) -> Html:
         return Html()
     margin = evidence.rules.speed_margin
     main, *others = evidence.advice
+    decisions = [*main.decisions, *filter(None, [main.quality])]
     names_experiment = evidence.results.experiment.nunique() > 1
     retimings = evidence.results[evidence.results.kind == "retiming"]
     return section(
@@ -54,7 +55,8 @@ def discussion(evidence: Evidence, *own: Html) -> Html:
         evidence,
         own,
         margin=wording.per_cent(margin),
-        bases=[_basis(decision, margin) for decision in [*main.decisions, main.quality] if decision],
+        bases=[_basis(decision, margin) for decision in decisions],
+        steps=_steps(decisions),
         retimed=len(retimings.drop_duplicates(["entrant", "seed"])),
         headroom=_headroom(evidence, main),
         headings=FirstPage("", "").headings,
@@ -81,8 +83,16 @@ def _basis(decision: Decision, margin: float) -> Row:
         "at_least": wording.beside_margin(decision.at_least, margin) if decision.at_least > 0 else "",
         "basis": counts and f"{counts} ({unit})",
         "reasons": "; ".join(remarks),
-        "step": str(decision.next_step or ""),
     }
+
+
+def _steps(decisions: list[Decision]) -> list[tuple[str, str]]:
+    """List each next step once, with the questions that wait for it."""
+    subjects: dict[str, list[str]] = {}
+    for decision in decisions:
+        if decision.next_step:
+            subjects.setdefault(str(decision.next_step), []).append(PHRASES["SUBJECTS"][decision.question])
+    return [(f"For {listing(waiting)}.", step) for step, waiting in subjects.items()]
 
 
 def _headroom(evidence: Evidence, advice: Advice) -> str:

@@ -24,7 +24,6 @@ tables:
     - [at_least, At least]
     - [basis, Runs]
     - [reasons, Limited by]
-    - [step, To settle it]
   verdicts:
     - [subject, Question]
     - [comparison, Comparison]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from segbench_lib.analysis.advice import Advice, Decision
 from segbench_lib.analysis.next_steps import NOISY
+from segbench_lib.analysis.sides import COSTS, SPEEDS
 from segbench_lib.analysis.tables import Row
 from segbench_lib.params import Params
 from segbench_lib.records.tuning import TuningRecord
@@ -93,7 +94,9 @@ def doubt(decision: Decision, margin: float) -> str:
     """Say why a decision is open."""
     reason = decision.doubt or ""
     if reason in NOISY and decision.low > 1 + margin:  # its interval alone would decide it
-        return f"a rival's best run comes within {per_cent(margin)}"
+        return PHRASES["DOUBTS"]["best run"].format(who=per_cent(margin))
+    if reason in NOISY and decision.low > 1:
+        return PHRASES["DOUBTS"]["small lead"].format(who=per_cent(margin))
     return (
         PHRASES["DOUBTS"].get(reason, "the figure of {who} cannot be right").format(who=names(decision.reasons[reason]))
     )
@@ -106,7 +109,7 @@ def quality(advice: Advice, scores: dict[str, float], rules: Params) -> str:
     if not measured:
         return "Quality was not measured: a screening only times the work."
     ends = listing(dict.fromkeys(f"{score:.3f}" for score in (measured[-1], measured[0])), "to")
-    scale = "mIoU, where 1 is perfect"
+    scale = "out of 1 (mIoU)"
     untrained = [one.name for one in advice.machines if not one.trainings]
     rest = f" It was not measured on {names(untrained)}." if untrained else ""
     if decision is None:
@@ -122,23 +125,40 @@ def quality(advice: Advice, scores: dict[str, float], rules: Params) -> str:
     kept = [score for score in decision.scores if score.name not in out] or decision.scores
     ends = listing(dict.fromkeys(f"{score.value:.3f}" for score in (kept[-1], kept[0])), "to")
     if decision.outcome == "tie":
-        verdict = f"Quality is equal, within {rules.quality_margin:g}: {ends} {scale}."
+        verdict = f"Quality is equal within {rules.quality_margin:g}, at {ends} {scale}."
     elif decision.outcome == "winner":
         verdict = f"The quality of {kept[0].name} is {ends} {scale}."
     elif decision.doubt == "diverged":
         verdict = f"Quality is not equal: training diverged on {names(decision.reasons['diverged'])}."
     elif len(kept) > MOST_NAMED:
-        verdict = f"Quality ranges from {ends} {scale}. That is not yet shown to be equal."
+        verdict = f"Quality ranges from {ends} {scale}. It takes more runs to be sure that it is equal."
     else:
         pair = f"{kept[0].name} scores {kept[0].value:.3f} and {kept[-1].name} {kept[-1].value:.3f}"
         verdict = f"Equal quality is not yet shown: {pair} {scale}."
     return " ".join([*ruled_out, verdict]) + rest
 
 
+def in_short(advice: Advice) -> tuple[str, str]:
+    """Say in a sentence each who is the fastest and who the cheapest, where one machine is."""
+    speeds = [one for one in advice.decisions if one.question in SPEEDS]
+    costs = [one for one in advice.decisions if one.question in COSTS]
+    on_speed = "No machine is yet shown to be the fastest."
+    if advice.fastest:
+        on_speed = f"{advice.fastest} is the fastest."
+    elif any(one.choose for one in speeds):
+        on_speed = "No one machine is surely the fastest at everything."
+    if advice.cheapest:
+        is_same = advice.cheapest == advice.fastest
+        return on_speed, "It is also the cheapest." if is_same else f"{advice.cheapest} is the cheapest."
+    if costs and all(one.outcome == "tie" or one.doubt in NOISY for one in costs):
+        return on_speed, "On cost, the leaders are too close to call."
+    return on_speed, ""
+
+
 def what_was_run(advice: Advice, runs: list[Row]) -> str:
     """Say what the network did, on which data, and how often."""
     first = runs[0]
-    said = f"It labels every pixel of {first['crop_height']}×{first['crop_width']} images"
+    said = f"The network labels each pixel of {first['crop_height']}×{first['crop_width']} images"
     trainings = [one.trainings for one in advice.machines if one.trainings]
     launches = [one.launches for one in advice.machines if one.launches]
     each = " each" if advice.compares != "nothing" else ""
@@ -146,11 +166,11 @@ def what_was_run(advice: Advice, runs: list[Row]) -> str:
     if trainings:
         data = "generated scenes" if first["data_origin"] == "generated" else f"“{first['data_name']}”"
         trained = [one.name for one in advice.machines if one.trainings]
-        where = each if len(trained) == len(advice.machines) else f" on {names(trained)},"
-        parts.append(f"{_span(trainings, 'training')}{where} of {plural(int(first['epochs']), 'epoch')} on {data}")
+        where = each if len(trained) == len(advice.machines) else f" on {names(trained)} only"
+        parts.append(f"{_span(trainings, 'training')}{where}, of {plural(int(first['epochs']), 'pass')} over {data}")
     if launches:
-        parts.append(f"a screening of {_span(launches, 'short timing')}{each}")
-    done = ", and ".join(parts)
+        parts.append(f"a “screening”: {_span(launches, 'short speed test')}{each}")
+    done = "; and ".join(parts)
     return f"{said}. {done[0].upper()}{done[1:]}"
 
 
@@ -184,12 +204,14 @@ def _how_sure(decision: Decision, margin: float) -> Phrase:
         notes.append("its rivals missed the target" if "missed target" in reasons else "its rivals are ruled out")
     slowed = [name for reason in PHRASES["SLOWED"] for name in reasons.get(reason, ()) if name not in decision.choose]
     if slowed and decision.at_least > 1:
-        notes.append(f"{names(slowed[:1])} was slowed, and would lose even at its best")
+        notes.append(
+            f"{slowed[0]} may be faster than measured; even so, at least {beside_margin(decision.at_least, margin)}×"
+        )
     if "close as specimens" in reasons:
         notes.append(PHRASES["SPECIMENS"])
     unpriced = reasons.get("no price", [])
     if far_behind := [name for name in decision.left_out if name not in unpriced]:
-        notes.append(f"leaves out {names(far_behind)}, far behind on doubtful figures")
+        notes.append(f"leaves out {names(far_behind)}: far behind, and poorly measured")
     if unpriced:
         notes.append(f"leaves out {names(unpriced)}, with no price")
     if "parity not checked" in reasons:

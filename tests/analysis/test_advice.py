@@ -105,6 +105,28 @@ def test_a_screening_of_another_network_is_advised_on_apart(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("west", "fastest", "cheapest"),
+    [
+        (on("west", 400), "east", "east"),
+        (on("west", 600), "east", "west"),
+        (on("west", 700, learns_in_epochs=2), None, "west"),
+    ],
+)
+def test_the_advice_in_short_names_a_machine_only_if_it_leads_on_every_question(tmp_path, west, fastest, cheapest):
+    advice = load(tmp_path, records([on("east", 800), west]), PRICES).advice[0]
+    assert (advice.fastest, advice.cheapest) == (fastest, cheapest)
+
+
+def test_after_a_screening_that_settles_all_the_next_step_is_to_train(tmp_path):
+    step = (
+        load(tmp_path, records([on("east", 800)]) + screening([on("east", 800), on("west", 400)]), PRICES)
+        .advice[0]
+        .next_step
+    )
+    assert step.machines == ["west"] and step.command.startswith("segbench report")
+
+
 def test_one_machine_chooses_between_its_recipes(tmp_path):
     evidence = load(tmp_path, records([on("east", 800), on("east", 400, recipe="reference")]), PRICES)
     assert evidence.advice[0].compares == "recipes" and outcome(evidence, "latency") == ["tuned"]

@@ -53,6 +53,24 @@ def test_the_page_has_a_question_one_chart_150_words_and_one_sheet(tmp_path, nam
     assert words_besides_tables(page) <= 150
 
 
+def test_a_first_report_has_room_for_its_cautions(tmp_path):
+    changes = {"environment.kind": "cpu", "model.train_flops": 4e8, "data.leakage.test_frames_near_train": 0.5}
+    cards = [
+        on(
+            None,
+            90,
+            "Intel(R) Xeon(R) Platinum 8481C CPU @ 2.70GHz",
+            changes,
+            recipe=recipe,
+            slow_by=2,
+            slow_epochs=(1, 2, 3, 4, 5),
+        )
+        for recipe in ("tuned", "reference")
+    ]
+    page = published(load(tmp_path, records(cards)))[0].select_one("#first-page").get_text()
+    assert "toy size" in page and "overstated" in page
+
+
 def test_the_page_the_pdf_the_terminal_and_the_file_show_one_advice(tmp_path):
     evidence = load(tmp_path, records(BOTH), "machines: {east: {usd_per_hour: 3}, west: {usd_per_hour: 1}}")
     body, part = published(evidence)

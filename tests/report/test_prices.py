@@ -61,7 +61,7 @@ def opened(browser, path, evidence, **options):
 
 def squeezed(pairs):
     """A slowed loser's remark is Python's alone: at other prices the script does not repeat it."""
-    texts = {key: re.sub(r"\w+ was slowed, and would lose even at its best;?", "", text) for key, text in pairs}
+    texts = {key: re.sub(r"\w+ may be faster than measured; even so, at least \S+×;?", "", text) for key, text in pairs}
     return {key: "".join(text.split()) for key, text in texts.items() if "cost" in key or "machine" in key}
 
 
@@ -113,7 +113,7 @@ def test_an_owned_machines_purchase_price_follows_its_rivals_rent(browser, tmp_p
     page = opened(browser, tmp_path / "page.html", evidence)
     for price in (0.01, 0.9):
         page.fill("[name=price-1]", str(price))
-        assert shown(page) == rendered(load(tmp_path, [], table % price)) and "purchase" in shown(page)["machine-0-1"]
+        assert shown(page) == rendered(load(tmp_path, [], table % price)) and "tobuy" in shown(page)["machine-0-1"]
 
 
 @pytest.fixture
@@ -136,6 +136,7 @@ def test_a_change_is_marked_and_the_keyboard_leads_there_and_back(browser, tmp_p
     assert page.inner_text("[data-cell=training_cost-0].changed") == "b" and "Changed" in page.inner_text(
         "[role=status]"
     )
+    assert "cheapest" in before.partition("Choose")[0] and "cheapest" not in page.inner_text(".finding")
     assert page.locator("[data-cell=training_speed-0].changed, td b").count() == 0
     for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
         page.keyboard.press(key)
