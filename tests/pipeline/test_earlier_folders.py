@@ -50,6 +50,11 @@ def test_it_opens_with_the_releases_own_verdicts(site):
     assert len(shown(site)) == 9  # a run, its baseline, a sweep, a search and a launch; and four of west
 
 
+def test_its_machine_can_be_renamed_without_repeating_work(site):
+    site.set(machine="renamed")
+    assert site.command() == ([], "") and "renamed" in set(analysis.load("mine").results.machine)
+
+
 def test_its_work_stands_what_was_set_aside_can_return_and_no_record_is_lost(site):
     files = {path: path.read_bytes() for path in site.folder.rglob("*.json")}
     before = shown(site)

@@ -176,6 +176,16 @@ def test_copies_of_one_folder_that_went_on_on_two_hosts_are_two_machines(tmp_pat
     assert sorted(speeds(evidence).values()) == [(1, 400), (1, 800)]
 
 
+def test_work_that_a_sender_has_begun_to_redo_no_longer_counts(tmp_path):
+    site = Site(tmp_path / "site", machine="east", seeds=[1, 2])
+    site.command()
+    take(tmp_path, site.folder)
+    site.begin(redo=True)
+    site.set(seeds=[1])
+    site.command()
+    assert speeds(take(tmp_path, site.folder)) == {"east": (1, 400)}
+
+
 def test_the_readers_name_for_a_sender_holds_for_what_it_sends_later(tmp_path):
     site = Site(tmp_path / "site")
     site.command()
