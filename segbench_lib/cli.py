@@ -86,10 +86,10 @@ def _render(arguments: argparse.Namespace) -> int:
 
 
 def _gate(arguments: argparse.Namespace, params: "Params") -> int:
-    """Return 3 if --fail-if-slower was given and finds a regression."""
-    from segbench_lib.pipeline.render import is_slower
+    """Return the exit status that --fail-if-slower gives, or 0 without it."""
+    from segbench_lib.pipeline.render import check_for_slowdown
 
-    return 3 if arguments.fail_if_slower and is_slower(params) else 0
+    return check_for_slowdown(params) if arguments.fail_if_slower else 0
 
 
 def _import(arguments: argparse.Namespace) -> int:

@@ -13,6 +13,7 @@
     verdicts.py        who wins, from the figures of sides.py and the tests of pairs.py
     next_steps.py      the command that could settle an undecided verdict
     money.py           costs and break-even prices, for the machines of machines.py
+    sources.py         whether the full runs or the screening answer a question
     advice.py          one decision for each question: what the first page shows
 
 tuned.py decides on a search, stopping.py ends a screening, and ratios.py has the speed ratios that no verdict rests on.

@@ -6,22 +6,26 @@ The page, the PDF, the terminal and verdicts.json all show an `Advice`. report/w
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from segbench_lib.analysis.comparisons import Judged
 from segbench_lib.analysis.configurations import grouped
 from segbench_lib.analysis.machines import MachineFacts, describe_machines
 from segbench_lib.analysis.money import Market, market, usd_per_year
-from segbench_lib.analysis.next_steps import NOISY, NextStep, next_step, repeated
+from segbench_lib.analysis.next_steps import NOISY, NextStep, more_seeds, next_step, repeated
 from segbench_lib.analysis.sides import COSTS, QUESTIONS, SPEEDS
+from segbench_lib.analysis.sources import DISAGREE, NOT_COMPARED, Sources
 from segbench_lib.analysis.tables import Row
-from segbench_lib.analysis.verdicts import MOST_LEADERS, QUALITY_DOUBTS, Comparison, Outcome, Verdict
+from segbench_lib.analysis.validity import LEAST_SEEDS
+from segbench_lib.analysis.verdicts import MOST_LEADERS, Comparison, Outcome, Verdict
 
 if TYPE_CHECKING:
     from segbench_lib.analysis.evidence import Evidence
 
 FIRST_PAGE = ["training_speed", "time_to_target", "training_cost", "latency", "inference_speed", "inference_cost"]
 LESSER_QUESTIONS = ["first_epoch", "memory"]
+ONLY_FROM_RUNS = ["time_to_target", "first_epoch"]  # a screening learns nothing
 
 
 @dataclass
@@ -131,15 +135,17 @@ class _Adviser:
         advice.cheapest = _winner_of_all([one for one in decisions if one.question in COSTS])
         for question in SPEEDS:
             if not sources[question] and self._is_one_machine:
-                alone = self._alone()
+                alone = self._configurations(self._experiments[0])
                 judged = Judged(Verdict(question), alone)
                 self._evidence.judge.sides(judged.verdict, alone, best_of_each=True)
                 names = {name: self._machines[runs[0]["setup"]].name for name, runs in alone.items()}
                 advice.lone_scores[question] = self._scores(judged, names)
         for question in COSTS:
             source = sources.get(question)
-            comparison = source.comparison if source else self._alone()
+            comparison = source.comparison if source else self._configurations(self._experiments[0])
             found = market(question, comparison, self._evidence.judge, self._machines, self._evidence.hardware)
+            if source and source.verdict.blocked_by in (NOT_COMPARED, DISAGREE):
+                found.blocked_by = source.verdict.blocked_by
             advice.markets.append(found)
         self._price_a_year(advice)
         return advice
@@ -171,23 +177,24 @@ class _Adviser:
         return [one for name in self._experiments for one in found if one.first["experiment"] == name]
 
     def _source(self, question: str) -> Judged | None:
-        """Choose the verdict that answers a question: the full runs' if they can, and else the screening's."""
+        """Return the verdict that answers a question, if any does. sources.py chooses between runs and a screening."""
         options = [one for one in self._judged(question) if self._is_one_machine or len(one.setups) > 1]
-        if question in ("time_to_target", "first_epoch"):
-            options = [one for one in options if not one.is_screening]
-        if len(options) < 2:
+        if question in ONLY_FROM_RUNS:
+            return next((one for one in options if not one.is_screening), None)
+        if len(self._experiments) == 1:
             return next(iter(options), None)
-        runs, screening = options
-        if question in COSTS:  # so that a cost is a price over the speed that the page shows
-            speed = self._source(COSTS[question])
-            return screening if speed and speed.is_screening else runs
+        if self._is_one_machine:  # which recipe is better: the full runs' word, unless only noise leaves it open
+            is_open = len(options) == 2 and options[0].verdict.blocked_by in NOISY and options[1].verdict.leaders
+            return options[1] if is_open else next(iter(options), None)
+        runs, screening = (partial(self._verdict_in, experiment) for experiment in self._experiments)
+        return Sources(runs, screening, self._evidence.judge).answer(question)
 
-        ahead = screening.verdict.leaders or screening.verdict.contenders or screening.verdict.order
-        ahead_runs = [screening.comparison[name][0] for name in ahead]
-        if any(run["setup"] not in runs.setups for run in ahead_runs):
-            return screening
-        is_open = runs.verdict.outcome == "undecided" and runs.verdict.blocked_by not in QUALITY_DOUBTS
-        return screening if is_open and screening.verdict.outcome != "undecided" else runs
+    def _verdict_in(self, experiment: str, question: str) -> Judged:
+        """Return an experiment's verdict between machines. With only one machine, that is an empty one."""
+        for judged in self._judged(question):
+            if judged.first["experiment"] == experiment and len(judged.setups) > 1:
+                return judged
+        return Judged(Verdict(question), self._configurations(experiment))
 
     def _decision(self, judged: Judged) -> Decision:
         """Restate a verdict on configurations as a decision between machines."""
@@ -204,6 +211,10 @@ class _Adviser:
         def named(configurations: list[str]) -> list[str]:
             return list(dict.fromkeys(map(names.__getitem__, configurations)))
 
+        reasons = {reason: named(concerned) for reason, concerned in verdict.limits.items()}
+        untrained = [machine.name for machine in self._machines.values() if not machine.trainings]
+        if verdict.question in ONLY_FROM_RUNS and untrained:
+            reasons["not trained"] = untrained
         return Decision(
             question=verdict.question,
             outcome=verdict.outcome,
@@ -215,7 +226,7 @@ class _Adviser:
             high=verdict.high,
             at_least=verdict.cautious_low,
             doubt=verdict.blocked_by,
-            reasons={reason: named(concerned) for reason, concerned in verdict.limits.items()},
+            reasons=reasons,
             left_out=named(verdict.left_out),
             source="screening" if judged.is_screening else "runs",
             experiment=judged.first["experiment"],
@@ -228,8 +239,10 @@ class _Adviser:
         """Return the step for a verdict. Where a screening has begun on the same doubt, that goes on."""
         verdict = judged.verdict
         screenings = [one for one in self._judged(verdict.question) if one.is_screening and one.setups >= judged.setups]
-        if verdict.blocked_by in NOISY and screenings and screenings[0].verdict.blocked_by in NOISY:
-            judged = screenings[0]
+        if verdict.blocked_by in NOISY and screenings and not judged.is_screening:
+            if screenings[0].verdict.leaders:  # which the full runs contradict, so more screening is no help
+                return more_seeds(judged.comparison, LEAST_SEEDS)
+            judged = screenings[0] if screenings[0].verdict.blocked_by in NOISY else judged
         step = next_step(judged.verdict, judged.comparison)
         if step and self._is_one_machine:
             step.machines = []
@@ -249,11 +262,11 @@ class _Adviser:
                 scores[names[name]] = Measurement(names[name], judged.comparison[name][0]["recipe"], name, *figures)
         return sorted(scores.values(), key=lambda score: -score.value) if is_quality else list(scores.values())
 
-    def _alone(self) -> Comparison:
-        """Return the configurations of the first experiment, for a question on which no two machines meet."""
-        runs = [run for run in self._runs if run["experiment"] == self._experiments[0]]
-        runs = [run for run in runs if run["cards"] == self._machines[run["setup"]].cards]
-        return grouped(runs, lambda run: run["entrant"])
+    def _configurations(self, experiment: str) -> Comparison:
+        """Return an experiment's configurations, on the number of cards that their machines are compared on."""
+        runs = [run for run in self._runs if run["experiment"] == experiment]
+        on_those_cards = [run for run in runs if run["cards"] == self._machines[run["setup"]].cards]
+        return grouped(on_those_cards or runs, lambda run: run["entrant"])
 
 
 def _winner_of_all(decisions: list[Decision]) -> str | None:

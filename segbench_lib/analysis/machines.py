@@ -17,6 +17,7 @@ class MachineFacts:
 
     name: str
     setup: str
+    machine_name: str  # as the user gave it, or empty
     hardware: str
     cards: int  # that it is compared on
     is_cpu: bool
@@ -44,7 +45,10 @@ def describe_machines(runs: list[Row], judged: list[Judged]) -> dict[str, Machin
         facts = MachineFacts(
             name=first["machine"] if devices[first["machine"]] == 1 else setup,
             setup=setup,
-            **{key: first[key] for key in ("hardware", "cards", "is_cpu", "power_limit_w", "host_cpu", "host_cores")},
+            **{
+                key: first[key]
+                for key in ("machine_name", "hardware", "cards", "is_cpu", "power_limit_w", "host_cpu", "host_cores")
+            },
             # Only an owned machine's price differs between runs, with the power that each drew.
             usd_per_hour=float(pd.Series([run["usd_per_hour"] for run in own]).mean()),
             is_owned=any(run["price_basis"] == "owned" for run in own),

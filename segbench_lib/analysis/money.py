@@ -21,6 +21,7 @@ class Offer:
     """One machine for one question of cost, at its cheapest recipe."""
 
     machine: str
+    seller: str  # equal for devices that one price covers, which are no rivals in price
     side: Side  # at its own price, or at 1 USD an hour if it has none
     usd_per_hour: float  # of all the cards that it trained on. NaN if it has no price
     hours_per_million: float  # paid for, to train on or to serve a million images
@@ -47,6 +48,7 @@ class Rivalry:
     doubt: str | None  # about its quality
     handicap: str | None  # the other's
     are_two_cards: bool
+    are_twins: bool
 
 
 @dataclass
@@ -65,7 +67,7 @@ class Market:
         fastest_first = sorted(self.offers, key=lambda one: one.hours_per_million)
         rows = []
         for offer in self.offers:
-            rivals = [other for other in [*priced, *fastest_first] if other is not offer]
+            rivals = [other for other in [*priced, *fastest_first] if other.seller != offer.seller]
             if not rivals:
                 continue
             rival = rivals[0]
@@ -104,6 +106,7 @@ def market(
         price = machines[setup].usd_per_hour
         offer = Offer(
             machine=machines[setup].name,
+            seller=best.info["machine_name"] or best.info["hardware"],
             side=best,
             usd_per_hour=price,
             hours_per_million=math.exp(-best.measured.mean()) / (price if price > 0 else 1),
@@ -146,6 +149,7 @@ def _split_owned_price(offer: Offer, question: str, table: HardwareTable) -> Non
     is_training = question == "training_cost"
     hours = machine.hours_of_life(None if run["is_cpu"] else run["cards"] if is_training else 1)
     charged = np.mean([run["usd_per_hour" if is_training else "card_usd_per_hour"] for run in offer.side.used])
+    # Inference pays for one card, but the offer's price is that of all that it trained on.
     offer.hours_of_life = float(hours * charged / offer.usd_per_hour)
     offer.running_usd = offer.usd_per_hour - machine.purchase_usd / offer.hours_of_life
 
@@ -165,4 +169,5 @@ def _rivalry(one: Offer, other: Offer, recipes: list[Side], tests: PairTests, ju
         doubt=next(filter(None, doubts), None),
         handicap=tests.handicap(side, other.side),
         are_two_cards=are_two_cards(side, other.side),
+        are_twins=side.is_twin(other.side),
     )

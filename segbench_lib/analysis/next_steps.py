@@ -64,6 +64,15 @@ def next_step(verdict: Verdict, comparison: Comparison) -> NextStep | None:
             return NextStep("Measure again", repeated(run, "--redo"), machines)
         case "small profile":
             return NextStep("Time the full size, in ten minutes,", "segbench screen --profile full", machines)
+        case "not compared":
+            return NextStep("Run the screening", repeated(run, command="screen"), machines)
+        case "sources disagree":
+            return NextStep("Train", repeated(run, command="report"), machines)
+        case "no price" if any(run["price_basis"] == "unmetered" for run in runs):
+            action = (
+                "An owned machine's power was not measured. Set its usd_per_kwh to 0 in params/hardware.yaml, then run"
+            )
+            return NextStep(action, shlex.join(render))
         case "no price":
             return NextStep("Add the missing prices to params/hardware.yaml, then run", shlex.join(render))
         case "missed target":
@@ -75,7 +84,7 @@ def next_step(verdict: Verdict, comparison: Comparison) -> NextStep | None:
         case "diverged" | "lower quality":
             return _lower_learning_rate(comparison)
         case "quality may be lower":
-            return _more_seeds(comparison, LEAST_SEEDS)
+            return more_seeds(comparison, LEAST_SEEDS)
         case "another kind of memory":
             return NextStep("Compare two cards")
     return NextStep("Check the device", "segbench doctor --full", machines)
@@ -99,10 +108,10 @@ def _more_runs(verdict: Verdict, concerned: Comparison, machines: list[str]) -> 
     if run["is_screening"]:
         return NextStep("Screen again", repeated(run), machines)
     usable = min(verdict.runs[name] for name in concerned)
-    return _more_seeds(concerned, max(1, verdict.runs_needed - usable))
+    return more_seeds(concerned, max(1, verdict.runs_needed - usable))
 
 
-def _more_seeds(comparison: Comparison, more: int) -> NextStep:
+def more_seeds(comparison: Comparison, more: int) -> NextStep:
     """Ask for seeds that have not been run. Those that have are listed too, and cost nothing."""
     runs = [run for own in comparison.values() for run in own]
     done = {run["seed"] for run in runs}

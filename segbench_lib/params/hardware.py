@@ -4,7 +4,7 @@ import math
 import re
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from typing_extensions import Self
@@ -12,7 +12,7 @@ from typing_extensions import Self
 from segbench_lib.errors import InputError
 from segbench_lib.files import project_folder, shipped, shipped_folder
 from segbench_lib.params.profiles import explain
-from segbench_lib.params.types import Count, Settings, as_list
+from segbench_lib.params.types import Count, Settings, as_list, plain_number
 from segbench_lib.params.yaml_text import read_yaml
 
 HARDWARE_FORMAT = 2
@@ -27,14 +27,7 @@ Positive = Annotated[float, Field(ge=1e-9, le=1e12)]
 _MOST_USD_PER_KWH = 3  # several times the dearest tariff. More is a price in cents
 
 
-def _no_thousands_point(value: Any) -> Any:
-    """Refuse 38.000, which is 38 in one country and 38000 in the next."""
-    if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+", value):
-        raise ValueError(f"its point may mark thousands or decimals. Write {value.replace('.', '')}, or two decimals")
-    return value
-
-
-Large = Annotated[Amount, BeforeValidator(_no_thousands_point)]
+Large = Annotated[Amount, BeforeValidator(plain_number)]
 
 
 class _Priced(Settings):

@@ -5,7 +5,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool
 
-from segbench_lib.params.types import Count, Line, ModelName, Positive, Settings, Several, as_list, setting
+from segbench_lib.params.types import (
+    Count,
+    Line,
+    ModelName,
+    Positive,
+    Settings,
+    Several,
+    as_list,
+    plain_number,
+    setting,
+)
 
 
 def _frame_size(text: str) -> str:
@@ -21,8 +31,8 @@ class ScreenSettings(Settings):
 class Workload(Settings):
     """A year's work, which the report prices."""
 
-    trainings_per_year: Annotated[float, Field(ge=0, le=1e15)] | None = None
-    images_per_year: Annotated[float, Field(ge=0, le=1e15)] | None = None
+    trainings_per_year: Annotated[float, Field(ge=0, le=1e15), BeforeValidator(plain_number)] | None = None
+    images_per_year: Annotated[float, Field(ge=0, le=1e15), BeforeValidator(plain_number)] | None = None
 
 
 class CameraSettings(Settings):

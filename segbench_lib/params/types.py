@@ -49,6 +49,14 @@ def read_by(group: type[Settings], stage: Stage, unless_declared: bool = False) 
     return names
 
 
+def plain_number(value: Any) -> Any:
+    """Read 2,000,000 as a number. Refuse 38.000, which is 38 in one country and 38000 in the next."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,2}(\.[0-9]{3})+", value):
+        raise ValueError(f"its point may mark thousands or decimals. Write {value.replace('.', '')}, or two decimals")
+    is_grouped = isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3}){2,}", value)
+    return value.replace(",", "") if is_grouped else value
+
+
 def _split_commas(value: Any) -> Any:
     """Read `a,b`, or a single number, as a list."""
     if isinstance(value, str):

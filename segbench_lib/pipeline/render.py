@@ -12,6 +12,7 @@ from segbench_lib.pipeline.kernel import execute
 from segbench_lib.pipeline.launch import pointing_to
 from segbench_lib.records.importing import holding_imports
 from segbench_lib.records.notebooks import REPORT
+from segbench_lib.records.schema import Failure
 from segbench_lib.records.store import record_files
 from segbench_lib.report.publish import publish
 
@@ -43,21 +44,23 @@ def render(params: Params, stages: Sequence[str] = ("report",)) -> None:
     print("", *answers, f"Report: {out / 'report.html'} and {out / 'report.pdf'}", sep="\n")
 
 
-def is_slower(params: Params) -> bool:
-    """Say whether a machine's latest software is surely slower than its last, and print the finding."""
+def check_for_slowdown(params: Params) -> int:
+    """Print whether new software has surely made a machine slower. Returns 3 if so, and 1 if runs failed."""
     from segbench_lib.analysis import evidence, sides  # they load pandas
     from segbench_lib.report.cautions import change_in_words
 
-    history = evidence.load(
-        params.name, params.workdir, hardware_table=params.hardware_table, **params.given_rules
-    ).history
+    loaded = evidence.load(params.name, params.workdir, hardware_table=params.hardware_table, **params.given_rules)
+    history = loaded.history
     latest = history[history.question.isin(sides.SPEEDS) & ~history.after.isin(history.before)]
     slower = latest[latest.change == "worse"]
     for row in slower.itertuples():
         print(f"Slower than its baseline: {row.after}: {change_in_words(row)}.")
+    if slower.empty and (failures := loaded.contents.of(Failure)):
+        print(f"A slowdown cannot be ruled out, since {some(failure.name for failure in failures)} failed.")
+        return 1
     if latest.empty:
-        print("Not checked for a slowdown: no machine has a baseline from other software.")
+        print("Not checked for a slowdown: no machine has finished runs under two versions of its software.")
     elif slower.empty:
         undecided = (latest.change == "undecided").sum()
         print(f"No machine is surely slower than its baseline. {undecided} of {len(latest)} comparisons are undecided.")
-    return not slower.empty
+    return 0 if slower.empty else 3

@@ -26,7 +26,7 @@ class Caution(NamedTuple):
 def cautions(evidence: Evidence) -> list[Caution]:
     found = list(_missing_work(evidence))
     if evidence.runs:
-        for kind in (_changes, _other_versions, _doubtful_data, _unlike_terms, _flags):
+        for kind in (_changes, _not_repeated, _other_versions, _doubtful_data, _unlike_terms, _flags):
             found += kind(evidence)
     return found
 
@@ -62,6 +62,14 @@ def _changes(evidence: Evidence) -> Iterator[Caution]:
         worse = [row for row in changed if row.change == "worse"]
         brief = f"With new software, {change_in_words(worse[0])}." if worse else ""
         yield Caution("Since the last software.", f"{after}, against {before}: {text}.", brief)
+
+
+def _not_repeated(evidence: Evidence) -> Iterator[Caution]:
+    """Name the baselines that are still shown, since the new software has no finished run."""
+    current = {run["entrant"] for run in evidence.current_runs if not run["is_baseline"]}
+    if stale := list(dict.fromkeys(run["entrant"] for run in evidence.current_runs if run["entrant"] not in current)):
+        text = f"{some(stale, 3)} ran under an earlier driver, library or host, and has no finished run since."
+        yield Caution("Earlier software.", text, "Some figures are of earlier software.")
 
 
 def change_in_words(row: Any) -> str:
@@ -123,6 +131,14 @@ def _unlike_terms(evidence: Evidence) -> Iterator[Caution]:
         text = f"The records form {count} experiments that differ in {settings}. They are not ranked together."
         yield Caution("Not comparable.", text, f"Other runs differ in {settings}, and are not ranked here.")
 
+    compared_on = {machine.setup: machine.cards for machine in evidence.advice[0].machines}
+    on_more = [run["machine"] for run in runs if run["cards"] > compared_on.get(run["setup"], run["cards"])]
+    if on_more:
+        brief = f"Runs of {names(list(dict.fromkeys(on_more)))} on more cards are not ranked here."
+        yield Caution(
+            "More cards.", "Machines meet on the fewest cards. The section on training has the scaling.", brief
+        )
+
     for alike in grouped(runs, lambda run: (run["experiment"], run["recipe"])).values():
         used = {run["entrant"]: run["precision_used"] for run in alike}
         if len(set(used.values())) > 1:
@@ -136,7 +152,7 @@ def _unlike_terms(evidence: Evidence) -> Iterator[Caution]:
         text += "memory, and batch norm sees only the smaller batch, which can change quality."
         yield Caution("The batch was cut up.", text)
     if unwatched := list(dict.fromkeys(run["setup"] for run in runs if not run["training_watched"])):
-        yield Caution("Not checked.", f"{some(unwatched, 3)} could not show whether other work slowed a run.")
+        yield Caution("Not checked.", f"Whether other work slowed a run could not be seen on {some(unwatched, 3)}.")
     given = dict.fromkeys(run["machine_name"] for run in runs)
     if unnamed := [name for name in given if re.fullmatch("unnamed-[0-9a-f]{4}", name)]:
         text = f"{listing(unnamed)} have the same hardware, but came from different folders, so they are kept apart. "

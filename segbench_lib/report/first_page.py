@@ -139,7 +139,7 @@ def _of_advice(evidence: Evidence, advice: Advice) -> FirstPage:
         page.sentences.append("Pricing a year's trainings takes a full run.")
     if len(advice.machines) == 1:
         page.finding = _learnt(advice)
-        page.next_step = _add_a_machine(evidence.name, is_toy(runs[0]))
+        page.next_step = _add_a_machine(evidence, runs[0])
     else:
         page.finding, page.finding_on_cost = wording.in_short(advice)
         shown = " ".join(row.choose.note for row in page.decisions)
@@ -162,12 +162,15 @@ def _without_runs(evidence: Evidence) -> FirstPage:
     )
 
 
-def _add_a_machine(folder_name: str, is_toy_size: bool) -> NextStep:
-    if is_toy_size:
+def _add_a_machine(evidence: Evidence, run: Row) -> NextStep:
+    others = [one["machine"] for one in evidence.current_runs if one["setup"] != run["setup"]]
+    if others:  # which ran another experiment
+        return NextStep("To compare, use the same settings, data and model", None, list(dict.fromkeys(others)))
+    if is_toy(run):
         return NextStep(
             "To compare machines, run this on each, then import their reports", "segbench screen --profile full"
         )
-    command = shlex.join(["segbench", "import", "other.html", "--profile", folder_name])
+    command = shlex.join(["segbench", "import", "other.html", "--profile", evidence.name])
     return NextStep("To compare, run the same on another machine, then import its report", command)
 
 
@@ -220,7 +223,7 @@ def _learnt(advice: Advice) -> str:
     deeds = {"training_speed": "trains on {} images a second", "latency": "answers one in {} ms"}
     best = {question: advice.scores(question)[:1] for question in deeds}
     said = [deeds[question].format(number(scores[0].value)) for question, scores in best.items() if scores]
-    learnt = f"One machine ran: it {listing(said)}." if said else "One machine ran."
+    learnt = f"One machine ran this: it {listing(said)}." if said else "One machine ran this."
     return f"{learnt} {PHRASES['BOTH_RECIPES']}" if advice.compares == "recipes" else learnt
 
 

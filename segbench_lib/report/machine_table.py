@@ -1,13 +1,14 @@
 """The first page's table of machines: what each is and costs, and the figures that prices.js recomputes it from."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from segbench_lib.analysis.advice import Advice
 from segbench_lib.analysis.machines import MachineFacts
+from segbench_lib.analysis.money import Rivalry
 from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.verdicts import MOST_LEADERS, SPECIMEN_GAP
 from segbench_lib.params import Params
@@ -24,6 +25,7 @@ class MachineRow:
     name: str
     hardware: Phrase
     price: str
+    price_field: int  # the row that holds its price: its own, or that of a twin in the same machine
     is_owned: bool
     cost: Phrase
     break_even: Phrase
@@ -48,7 +50,7 @@ def machine_rows(advice: Advice, runs: list[Row]) -> list[MachineRow]:
     costs = {(market.question, one.machine): one.usd_per_million for market in advice.markets for one in market.offers}
     software = _differing_software(runs)
     rows = []
-    for machine in advice.machines:
+    for machine, price_field in zip(advice.machines, _price_fields(advice), strict=True):
         priced = [question for question in WORK if costs.get((question, machine.name), 0) > 0]
         cost = [f"{number(costs[question, machine.name])} {WORK[question]}" for question in priced]
         rows.append(
@@ -56,6 +58,7 @@ def machine_rows(advice: Advice, runs: list[Row]) -> list[MachineRow]:
                 name=machine.name,
                 hardware=_hardware(machine, software.get(machine.setup, [])),
                 price=_price(machine.usd_per_hour),
+                price_field=price_field,
                 is_owned=machine.is_owned,
                 cost=Phrase(cost or [NO_FIGURE]),
                 break_even=_break_even([row for row in break_even if row["machine"] == machine.name]),
@@ -75,7 +78,7 @@ def script_data(advice: Advice, rules: Params) -> dict[str, Any]:
             has_several_recipes = len(advice.machines[places[offer.machine]].recipes) > 1
             kept = {
                 key: getattr(offer, key)
-                for key in ("hours_per_million", "running_usd", "hours_of_life", "may_be_faster")
+                for key in ("hours_per_million", "running_usd", "hours_of_life", "may_be_faster", "seller")
             }
             offers.append(
                 kept
@@ -94,6 +97,8 @@ def script_data(advice: Advice, rules: Params) -> dict[str, Any]:
         )
     return {
         "names": list(places),
+        "price_fields": _price_fields(advice),
+        "rivalry_keys": [one.name for one in fields(Rivalry)],
         "values": {f"price-{at}": machine.usd_per_hour for at, machine in enumerate(advice.machines)}
         | rules.workload.model_dump(),
         "images_per_training": advice.images_per_training,
@@ -103,6 +108,12 @@ def script_data(advice: Advice, rules: Params) -> dict[str, Any]:
         "words": PHRASES["DOUBTS"] | {"specimens": PHRASES["SPECIMENS"], "worth_more": PHRASES["WORTH_MORE"]},
         "markets": markets,
     }
+
+
+def _price_fields(advice: Advice) -> list[int]:
+    """For each machine, give the place of the first that has the same price, because it is the same card in it."""
+    keys = [(machine.machine_name, machine.hardware, machine.cards) for machine in advice.machines]
+    return list(map(keys.index, keys))
 
 
 def _compact(value: Any) -> Any:

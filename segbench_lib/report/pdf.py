@@ -31,9 +31,14 @@ def to_pdf(body: BeautifulSoup) -> tuple[bytes, list[str]]:
         for at, font in enumerate(fonts):
             (folder / f"font{at}{font.suffix}").symlink_to(font)
         parts = [f"#set document(title: {_string(title_of(body))})", Path(__file__).with_name("report.typ").read_text()]
-        if warnings:
-            parts.append(f"#caution({_arguments(map(_string, warnings))})\n")
-        parts.append(_TypstWriter(folder).children(body))
+        caution = f"#caution({_arguments(map(_string, warnings))})\n" if warnings else ""
+        text = _TypstWriter(folder).children(body).lstrip()
+        # The first page is fitted to its sheet, so the warning goes inside it.
+        parts.append(
+            f"#first-page[{caution}{text.removeprefix('#first-page[')}"
+            if text.startswith("#first-page[")
+            else caution + text
+        )
         source = folder / "report.typ"
         source.write_text("\n".join(parts), "utf-8")
         return typst.compile(str(source), font_paths=[name], ignore_system_fonts=True), warnings

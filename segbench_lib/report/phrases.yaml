@@ -48,6 +48,8 @@ DOUBTS:
   less tuning: "{who} was allowed less tuning"
   measured differently: "{who} was measured in an older way"
   small profile: a toy size cannot rank cards
+  not compared: "{who} was not screened like the others"
+  sources disagree: the full runs cast doubt on the screening, and {who} has none
   no price: no price for {who}
   not measured: not measured for {who}
   missed target: "{who} too often missed the target"

@@ -8,7 +8,7 @@
   const cells = new Map([...document.querySelectorAll("[data-cell]")].map((cell) => [cell.dataset.cell, cell]));
   const rendered = new Map([...cells].map(([key, cell]) => [key, cell.cloneNode(true)]));
   const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
-  const price = (offer) => values[`price-${offer.machine}`] ?? NaN;
+  const price = (offer) => values[`price-${data.price_fields[offer.machine]}`] ?? NaN;
   const cost = (offer) => price(offer) * offer.hours_per_million;
   const margin = `${+(100 * data.margin).toPrecision(6)}%`;
   const name = (offer) => data.names[offer.machine];
@@ -33,11 +33,10 @@
   // Returns the three cells of a question of cost, each as its lines and its note.
   function decide(market) {
     const pair = (one, other) => {
-      const [beats, keepsUp, isFarAhead, low, high, doubt, handicap, areTwoCards] =
-        one.rivalries[market.offers.indexOf(other)];
+      const listed = one.rivalries[market.offers.indexOf(other)];
+      const found = Object.fromEntries(data.rivalry_keys.map((key, at) => [key, listed[at]]));
       const moved = Math.log(price(other) / price(one));
-      const tests = { beats: beats + moved > 0, keepsUp: keepsUp + moved >= 0, isFarAhead: isFarAhead + moved > 0 };
-      return { ...tests, low, high, doubt, handicap, areTwoCards };
+      return { ...found, beats: found.beats + moved > 0, keepsUp: found.keeps_up + moved >= 0, isFarAhead: found.is_far_ahead + moved > 0 };
     };
     const source = market.is_screening ? ["from the screening"] : [];
     const open = (reason, who) => [["Not yet shown"], [data.words[reason].replace("{who}", () => who), ...source].join("; ")];
@@ -49,16 +48,22 @@
 
     const farBehind = rest.slice(data.most_leaders - 1).filter((other) => pair(top, other).isFarAhead);
     const rivals = rest.filter((other) => !farBehind.includes(other));
-    const unbeaten = rivals.filter((other) => !pair(top, other).beats);
-    const leaders = [top, ...unbeaten];
-    const against = unbeaten[0] ?? rivals[0];
+    const beaten = rivals.filter((other) => pair(top, other).beats);
+    const close = rivals.filter((other) => !beaten.includes(other));
+    // Cards of one model share a win over other hardware, without having to beat each other.
+    const isTwin = (other) => pair(top, other).are_twins;
+    const sharesWin = close.every(isTwin) && !beaten.every(isTwin);
+    const isAsGood = (twin) => (cost(twin) / cost(top)) * pair(top, twin).low <= 1 + data.margin && beaten.every((other) => pair(twin, other).beats);
+    const leaders = [top, ...(sharesWin ? close.filter(isAsGood) : close)];
+    const unbeaten = sharesWin ? [] : close;
+    const against = unbeaten[0] ?? beaten[0];
     const ratio = cost(against) / cost(top);
-    const { low, high, areTwoCards } = pair(top, against);
+    const { low, high, are_two_cards: areTwoCards } = pair(top, against);
     const rival = rest.length > 1 ? ` over ${name(against)}` : "";
     const by = [[`${number(ratio)}×${rival}`], `${besideMargin(ratio * low)} to ${besideMargin(ratio * high)}`];
     const ahead = [[`${name(top)} is ahead`], top.recipe];
 
-    const isSettled = leaders.every((one) => leaders.every((other) => one === other || pair(one, other).keepsUp));
+    const isSettled = sharesWin || leaders.every((one) => leaders.every((other) => one === other || pair(one, other).keepsUp));
     for (const one of isSettled ? leaders : [top]) {
       const doubt = [top, ...rivals].map((other) => other !== one && pair(one, other).doubt).find(Boolean);
       if (doubt) return [ahead, by, open(doubt, name(one))];
@@ -97,7 +102,7 @@
       if (images[question] !== 0) year += ((own ? cost(own) : NaN) * images[question]) / 1e6;
       if (!own) continue;
       if (price(own)) costs.push(`${number(cost(own))} ${work}`);
-      const others = offers.filter((offer) => offer !== own);
+      const others = offers.filter((offer) => offer.seller !== own.seller);
       const cheapest = Math.min(...others.filter(price).map(cost));
       const [fastest] = others.sort((one, other) => one.hours_per_million - other.hours_per_million);
       mayBeFaster ||= own.may_be_faster && others.length > 0;
@@ -144,7 +149,8 @@
     const isPrice = input.name.startsWith("price");
     const isNumber = /^(\d+\.?\d*|\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d*)?)(e[+-]?\d+)?$/i.test(text);
     const value = Number(text.replaceAll(",", ""));
-    const isGood = isNumber && value <= 1e15 && (value >= 1e-9 || (value === 0 && !isPrice));
+    const isAmbiguous = !isPrice && /^[1-9]\d{0,2}\.\d{3}$/.test(text); // 200.000 is 200 in one country, and 200,000 in the next
+    const isGood = isNumber && !isAmbiguous && value <= 1e15 && (value >= 1e-9 || (value === 0 && !isPrice));
     const wanted = isPrice ? "a price above zero, such as 2.49" : "a count, such as 50 or 2,000,000";
     input.setCustomValidity(isGood || !text ? "" : `${input.ariaLabel}: type ${wanted}. Until then, the report's own figure holds.`);
     const isOwn = isGood && text !== input.defaultValue;
@@ -156,7 +162,13 @@
   const inputs = [...document.querySelectorAll("[data-field]")].map((field) => {
     const { field: key, label, value } = field.dataset;
     const input = make("input", { name: key, ariaLabel: label, defaultValue: value, placeholder: value, inputMode: "decimal", autocomplete: "off" });
-    input.addEventListener("input", () => (read(input), update()));
+    input.addEventListener("input", () => {
+      for (const twin of inputs.filter((other) => other.name === key)) {
+        if (twin !== input) twin.value = input.value;
+        read(twin);
+      }
+      update();
+    });
     field.replaceWith(input);
     return input;
   });

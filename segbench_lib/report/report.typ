@@ -19,7 +19,7 @@
 #let first-page(body) = {
   layout(sheet => {
     let sized(share) = block(width: sheet.width / share, body)
-    let share = (1, 0.92, 0.84, 0.76, 0.68).find(share => measure(sized(share)).height * share <= sheet.height)
+    let share = (1, 0.92, 0.84, 0.76, 0.68, 0.6, 0.5).find(share => measure(sized(share)).height * share <= sheet.height)
     if share in (1, none) { body } else { scale(share * 100%, origin: top + left, reflow: true, box(sized(share))) }
   })
   pagebreak(weak: true)

@@ -214,6 +214,8 @@ def _how_sure(decision: Decision, margin: float) -> Phrase:
         notes.append(f"leaves out {names(far_behind)}: far behind, and poorly measured")
     if unpriced:
         notes.append(f"leaves out {names(unpriced)}, with no price")
+    if "not trained" in reasons:
+        notes.append(f"leaves out {names(reasons['not trained'])}, not trained")
     if "parity not checked" in reasons:
         notes.append("its arithmetic was not checked")
     return Phrase(["Sure"], "; ".join(notes))

@@ -7,7 +7,7 @@ import shlex
 import made_up
 import pytest
 from made_up import Card, change, records
-from reading import decision, load, on, screening
+from reading import decision, load, on, said, screening
 
 from segbench_lib import InputError, analysis
 from segbench_lib.cli import _parser, main
@@ -93,7 +93,54 @@ def test_machines_go_by_their_names_unless_one_has_two_devices(tmp_path):
 def test_full_runs_answer_what_they_can_and_a_screening_the_rest(tmp_path, trained, screened, source, right):
     evidence = load(tmp_path, records(trained) + screening(screened), PRICES)
     assert len(evidence.advice) == 1 and outcome(evidence, "training_speed") == right
-    assert decision(evidence, "training_speed").source == decision(evidence, "training_cost").source == source
+    assert decision(evidence, "training_speed").source == source
+
+
+@pytest.mark.parametrize(
+    ("trained", "screened", "unscreened"),
+    [
+        ([on("east", 400), on("west", 200)], [on("west", 200), on("north", 250)], "east"),
+        ([on("east", 400)], [on("west", 200), on("north", 150)], "east"),
+        ([on("east", 400)], [on("west", 200)], "east"),
+    ],
+)
+def test_no_choice_is_sure_that_leaves_out_a_machine_which_could_win(tmp_path, trained, screened, unscreened):
+    evidence = load(tmp_path, records(trained) + screening(screened), PRICES)
+    for question in ("training_speed", "training_cost", "latency"):
+        found = decision(evidence, question)
+        assert (found.doubt, found.reasons["not compared"]) == ("not compared", [unscreened])
+        assert len(found.scores) == len(evidence.advice[0].machines)
+    step = evidence.advice[0].next_step
+    assert step.machines == [unscreened] and step.command.startswith("segbench screen")
+
+
+def test_a_screening_does_not_settle_a_close_race_that_it_missed_a_side_of(tmp_path):
+    trained = [on(name, rate, seeds=1) for name, rate in (("east", 400), ("west", 390), ("north", 100))]
+    evidence = load(tmp_path, records(trained) + screening([on("east", 400), on("north", 100)]), PRICES)
+    assert outcome(evidence, "training_speed") == "one run"
+
+
+def test_a_machine_that_was_only_screened_can_be_the_cheapest(tmp_path):
+    both = [on("east", 800), on("west", 400)]
+    evidence = load(tmp_path, records(both) + screening([*both, on("north", 300)]), PRICES)
+    assert (outcome(evidence, "training_speed"), outcome(evidence, "training_cost")) == (["east"], ["north"])
+    assert decision(evidence, "training_speed").source == "runs"
+    assert decision(evidence, "time_to_target").reasons["not trained"] == ["north"]
+
+
+@pytest.mark.parametrize(
+    ("east", "screened_rate", "right"),
+    [
+        (on("east", 414), 300, "noise"),
+        (on("east", 800, fed_share=0.3), 800, "host-bound"),
+        (on("east", 100, changes=ALWAYS_BUSY), 800, ["east"]),
+    ],
+)
+def test_a_screening_does_not_overrule_full_runs_that_contradict_it(tmp_path, east, screened_rate, right):
+    evidence = load(
+        tmp_path, records([east, on("west", 400)]) + screening([on("east", screened_rate), on("west", 400)])
+    )
+    assert outcome(evidence, "training_speed") == right
 
 
 def test_a_screening_of_another_network_is_advised_on_apart(tmp_path):
@@ -151,6 +198,12 @@ def test_seeds_that_diverged_count_against_their_machine(tmp_path, kind):
     assert evidence.advice[0].quality.reasons["diverged"] == ["east"] and not evidence.advice[0].quality.choose
     assert {outcome(evidence, name) for name in ("training_speed", "time_to_target", "latency")} == {"diverged"}
     assert "learning_rate=" in evidence.advice[0].next_step.command and not any(evidence.choices.outcome == "winner")
+
+
+def test_a_machine_on_which_every_seed_diverged_does_not_win_by_its_screening(tmp_path):
+    diverged(tmp_path, "east", range(1, 6))
+    evidence = load(tmp_path, records([on("west", 400)]) + screening([on("east", 800), on("west", 400)]), PRICES)
+    assert {outcome(evidence, name) for name in ("training_speed", "training_cost", "latency")} == {"diverged"}
 
 
 @pytest.mark.parametrize(
@@ -288,6 +341,11 @@ def test_each_machine_gets_the_price_at_which_it_takes_or_loses_the_lead(tmp_pat
     }
 
 
+def test_two_cards_of_one_machine_break_even_against_its_rival_and_not_each_other(tmp_path):
+    evidence = load(tmp_path, records([on("east", 800), on("east", 800, device="cuda:1"), on("west", 400)]), PRICES)
+    assert sorted(break_even(evidence).values()) == pytest.approx([1.9, 5, 5], 0.02)
+
+
 def test_a_machine_that_may_not_win_neither_gets_a_break_even_nor_sets_one(tmp_path):
     evidence = load(tmp_path, records([on("east", 1000, miou=0.3), on("west", 400), on("north", 200)]), PRICES)
     assert break_even(evidence) == pytest.approx({"west": 2, "north": 1.25}, 0.02)
@@ -312,8 +370,10 @@ def test_a_years_cost(tmp_path):
     east, south = load(tmp_path, made, PRICES, workload=workload).advice[0].machines
     assert east.usd_per_year == pytest.approx((50 * 20 * 9600 / 1000 + 2e8 / 3000) / 3600 * 3.8, 0.005)
     assert math.isnan(south.usd_per_year) and math.isnan(load(tmp_path, [], PRICES).advice[0].machines[0].usd_per_year)
-    with pytest.raises(InputError, match="images_per_year"):
-        load(tmp_path, [], workload={"images_per_year": -1})
+    assert load(tmp_path, [], workload={"images_per_year": "2,000,000"}).rules.workload.images_per_year == 2e6
+    for bad in (-1, "200.000"):
+        with pytest.raises(InputError, match="images_per_year"):
+            load(tmp_path, [], workload={"images_per_year": bad})
 
 
 def test_a_screening_prices_images_but_does_not_guess_at_a_training(tmp_path):
@@ -376,3 +436,11 @@ def test_fail_if_slower_than_the_last_baseline(tmp_path, monkeypatch, capsys, ra
     assert main(["render", "--workdir", str(tmp_path), "--fail-if-slower"]) == status
     assert ("Not checked" in capsys.readouterr().out) == (len(rates) == 1)
     assert main(["render", "--workdir", str(tmp_path)]) == 0 and len(analysis.load("quick", tmp_path).results)
+
+
+def test_fail_if_slower_does_not_pass_when_the_new_software_finished_nothing(tmp_path, monkeypatch):
+    made_up.write(tmp_path, records([on("east", 400)]), "quick/baseline/old")
+    diverged(tmp_path, "east", (1, 2))
+    monkeypatch.setattr("segbench_lib.pipeline.render.render", lambda _: None)
+    assert main(["render", "--workdir", str(tmp_path), "--fail-if-slower"]) == 1
+    assert "Earlier software" in said(analysis.load("quick", tmp_path))

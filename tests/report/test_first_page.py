@@ -26,7 +26,7 @@ REPORTS = {
     "a screening beside a run": lambda: records(BOTH[:1]) + screening(BOTH),
     "many, with all that can be wrong": lambda: records(
         [
-            on(f"a rather long name of machine {at}", 400 + at, LONG, seeds=2, changes=DOUBTFUL | odd)
+            on(f"a rather long name of machine 道路 {at}", 400 + at, LONG, seeds=2, changes=DOUBTFUL | odd)
             for at, odd in enumerate([{"parity.output_error": 1}, {"params.epochs": 9}, *[{}] * 12])
         ]
     ),

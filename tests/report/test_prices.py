@@ -34,6 +34,7 @@ FIELDS = {
     "starved and perhaps worse": lambda: records(
         [on("a", 800, fed_share=0.6, seeds=1), on("b", 400, miou=0.65, seeds=1)]
     ),
+    "twins": lambda: records([on("a", 800), on("a", 800, device="cuda:1"), on("b", 400)]),
     "screened": lambda: records([on("a", 800)]) + screening([on("a", 800), on("b", 400)]),
     "many": lambda: records(
         [on("a", 200, seeds=2, changes=ALWAYS_BUSY), *(on(f"m{at}", 400 + 60 * at, seeds=2) for at in range(7))]
@@ -88,15 +89,15 @@ def test_typed_prices_and_volumes_give_what_python_gives(browser, tmp_path, fiel
     page = opened(browser, tmp_path / "page.html", evidence)
     page.eval_on_selector_all("details", "all => all.forEach(one => one.open = true)")
     machines = evidence.advice[0].machines
-    cards = {one.name: one.cards for one in machines}
-    speeds = {offer.machine: 1 / offer.hours_per_million for offer in evidence.advice[0].markets[0].offers}
+    cards = {one.machine_name: one.cards for one in machines}
+    speeds = {offer.seller: 1 / offer.hours_per_million for offer in evidence.advice[0].markets[0].offers}
     draw = random.Random(field)
     choices = set()
     for spread in (0.01, 0.02, 0.05, 0.1, 0.3, 0.6, 1):  # about the prices at which all cost the same
         prices = {name: float(f"{speeds[name] * draw.lognormvariate(0, spread):.4g}") for name in cards}
         workload = {"trainings_per_year": draw.choice([0, 50]), "images_per_year": draw.randint(1, 10**9)}
-        for at, price in enumerate(prices.values()):
-            page.fill(f"[name=price-{at}]", str(price))
+        for machine in machines:
+            page.get_by_label(f"Price of {machine.name}", exact=True).fill(str(prices[machine.machine_name]))
         for name, count in workload.items():
             page.fill(f"[name={name}]", f"{count:,}")
         expected = rendered(load(tmp_path, [], table_of(prices, cards), workload=workload))
@@ -148,7 +149,17 @@ def test_bad_input_gets_a_message_and_the_reports_own_figures(browser, tmp_path,
     page = opened(browser, tmp_path / "page.html", two)
     before = shown(page)
     for name in ("price-0", "images_per_year"):
-        for text in ("abc", "-1", "2,49", "1e999", "NaN", "0x10", "1.2.3", "<i>", *["0"] * (name == "price-0")):
+        for text in (
+            "abc",
+            "-1",
+            "2,49",
+            "1e999",
+            "NaN",
+            "0x10",
+            "1.2.3",
+            "<i>",
+            "0" if name == "price-0" else "200.000",
+        ):
             page.fill(f"[name={name}]", text)
             assert shown(page) == before and "type a" in page.inner_text("[role=status]"), text
         for text in ("", "1e15", "1e-9", ".5"):
