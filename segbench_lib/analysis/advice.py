@@ -146,6 +146,7 @@ class _Adviser:
             found = market(question, comparison, self._evidence.judge, self._machines, self._evidence.hardware)
             if source and source.verdict.blocked_by in (NOT_COMPARED, DISAGREE):
                 found.blocked_by = source.verdict.blocked_by
+                found.concerned = self._decision(source).reasons[found.blocked_by]
             advice.markets.append(found)
         self._price_a_year(advice)
         return advice

@@ -58,6 +58,7 @@ class Market:
     question: str
     experiment: str
     blocked_by: str | None  # whatever the prices
+    concerned: list[str]  # the machines that block it
     offers: list[Offer] = field(default_factory=list)
     rivalries: list[list[Rivalry]] = field(default_factory=list)  # by the offers' places in their list
 
@@ -101,7 +102,9 @@ def market(
     for side in sides:
         by_setup.setdefault(side.setup, []).append(side)
 
-    found = Market(question, next(iter(comparison.values()))[0]["experiment"], verdict.blocked_by)
+    blocking = [comparison[name][0]["setup"] for name in verdict.limits.get(verdict.blocked_by or "", ())]
+    concerned = [machines[setup].name for setup in dict.fromkeys(blocking)]
+    found = Market(question, next(iter(comparison.values()))[0]["experiment"], verdict.blocked_by, concerned)
     for setup, (best, *_) in by_setup.items():
         price = machines[setup].usd_per_hour
         offer = Offer(
@@ -167,7 +170,7 @@ def _rivalry(one: Offer, other: Offer, recipes: list[Side], tests: PairTests, ju
         low=math.exp(lead.low - lead.value),
         high=math.exp(lead.high - lead.value),
         doubt=next(filter(None, doubts), None),
-        handicap=tests.handicap(side, other.side),
+        handicap=next(filter(None, (tests.handicap(side, rival) for rival in recipes)), None),
         are_two_cards=are_two_cards(side, other.side),
         are_twins=side.is_twin(other.side),
     )

@@ -159,8 +159,11 @@ class Judge:
         timed = [side for side in (beaten if has_won else unbeaten or rivals) if not side.always_misses]
         involved = [top, *unbeaten]
         if timed and not top.mostly_misses:
-            involved.append(timed[0])
-            self._give_ratio(verdict, top, timed, has_won)
+            # Between machines, the ratio is of their best recipes, even if only a slower one is unbeaten.
+            is_between_machines = timed[0].setup != top.setup
+            rival = next(side for side in rivals if side.setup == timed[0].setup) if is_between_machines else timed[0]
+            involved.append(rival)
+            self._give_ratio(verdict, top, rival, timed if has_won else [])
 
         # The first reason decides the advice, so the side whose slowdown may hide the most comes first.
         for side in unbeaten:
@@ -190,14 +193,13 @@ class Judge:
             return "tie", [top, *unbeaten]
         return "undecided", []
 
-    def _give_ratio(self, verdict: Verdict, top: Side, rivals: list[Side], has_won: bool) -> None:
-        """Fill in the lead over the best of these rivals. A win also gets the least that it can be."""
-        rival = rivals[0]
+    def _give_ratio(self, verdict: Verdict, top: Side, rival: Side, beaten: list[Side]) -> None:
+        """Fill in the lead over a rival, and the least that it can be over those that are beaten."""
         verdict.first = top.name
         verdict.against = rival.name
         verdict.ratio, verdict.low, verdict.high = top.lead(rival).exp()
-        if has_won:
-            strongest = max(rivals, key=lambda side: side.best_case.mean())
+        if beaten:
+            strongest = max(beaten, key=lambda side: side.best_case.mean())
             verdict.cautious_ratio, verdict.cautious_low, _ = top.lead(strongest, over_best_case=True).exp()
         is_of_speed = verdict.question != "memory"
         if verdict.outcome == "winner" and is_of_speed and are_two_cards(top, rival):

@@ -13,7 +13,7 @@ from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.verdicts import MOST_LEADERS, SPECIMEN_GAP
 from segbench_lib.params import Params
 from segbench_lib.report.markup import PHRASES
-from segbench_lib.report.wording import NO_FIGURE, Phrase
+from segbench_lib.report.wording import NO_FIGURE, Phrase, reason_in_words
 from segbench_lib.units import listing, number, plural
 
 WORK = {"training_cost": "to train", "inference_cost": "to serve"}
@@ -82,7 +82,12 @@ def script_data(advice: Advice, rules: Params) -> dict[str, Any]:
             }
             offers.append(
                 kept
-                | {"machine": places[offer.machine], "runs": len(offer.side.used), "can_be_spared": offer.can_be_spared}
+                | {
+                    "machine": places[offer.machine],
+                    "runs": len(offer.side.used),
+                    "is_unchecked": math.isnan(offer.side.info["output_error"]),
+                    "can_be_spared": offer.can_be_spared,
+                }
                 | {"recipe": offer.side.recipe if has_several_recipes else ""}
                 | {
                     "slowed_by": offer.side.slowed_by,
@@ -92,7 +97,11 @@ def script_data(advice: Advice, rules: Params) -> dict[str, Any]:
             )
         decision = advice.decision(market.question)
         markets.append(
-            {"question": market.question, "work": WORK[market.question], "blocked_by": market.blocked_by}
+            {
+                "question": market.question,
+                "work": WORK[market.question],
+                "blocked": market.blocked_by and reason_in_words(market.blocked_by, market.concerned),
+            }
             | {"is_screening": bool(decision and decision.source == "screening"), "offers": offers}
         )
     return {
@@ -105,7 +114,8 @@ def script_data(advice: Advice, rules: Params) -> dict[str, Any]:
         "margin": rules.speed_margin,
         "most_leaders": MOST_LEADERS,
         "specimen_gap": SPECIMEN_GAP,
-        "words": PHRASES["DOUBTS"] | {"specimens": PHRASES["SPECIMENS"], "worth_more": PHRASES["WORTH_MORE"]},
+        "words": PHRASES["DOUBTS"]
+        | {"specimens": PHRASES["SPECIMENS"], "unchecked": PHRASES["UNCHECKED"], "worth_more": PHRASES["WORTH_MORE"]},
         "markets": markets,
     }
 

@@ -27,6 +27,7 @@ PANELS:
   inference_speed: "Serving, images a second: more is better"
 RECIPES: {reference: “Reference” is plain PyTorch., tuned: “Tuned” means with extra settings for speed.}
 BOTH_RECIPES: The table compares plain PyTorch (“reference”) with settings “tuned” for speed.
+UNCHECKED: its arithmetic was not checked
 WORTH_MORE: more, if it can go faster than it did
 SPECIMENS: for these two machines, but not for others with the same cards
 

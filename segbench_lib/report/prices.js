@@ -20,7 +20,9 @@
 
   function besideMargin(ratio) {
     const agrees = (digits) =>
-      [1 + data.margin, 1 / (1 + data.margin)].every((bar) => (+ratio.toPrecision(digits) - bar) * (ratio - bar) > 1e-15);
+      [1 + data.margin, 1 / (1 + data.margin)].every(
+        (bar) => (+ratio.toPrecision(digits) - bar) * (ratio - bar) > 1e-15,
+      );
     return number(ratio, [3, 4, 5, 6].find(agrees) ?? 7);
   }
 
@@ -36,15 +38,29 @@
       const listed = one.rivalries[market.offers.indexOf(other)];
       const found = Object.fromEntries(data.rivalry_keys.map((key, at) => [key, listed[at]]));
       const moved = Math.log(price(other) / price(one));
-      return { ...found, beats: found.beats + moved > 0, keepsUp: found.keeps_up + moved >= 0, isFarAhead: found.is_far_ahead + moved > 0 };
+      return {
+        ...found,
+        beats: found.beats + moved > 0,
+        keepsUp: found.keeps_up + moved >= 0,
+        isFarAhead: found.is_far_ahead + moved > 0,
+      };
     };
     const source = market.is_screening ? ["from the screening"] : [];
-    const open = (reason, who) => [["Not yet shown"], [data.words[reason].replace("{who}", () => who), ...source].join("; ")];
+    const open = (reason, who) => [
+      ["Not yet shown"],
+      [data.words[reason].replace("{who}", () => who), ...source].join("; "),
+    ];
+    if (market.blocked)
+      return [[["No choice yet"]], [["–"]], [["Not yet shown"], [market.blocked, ...source].join("; ")]];
     const [top, ...rest] = market.offers.filter(price).sort((one, other) => cost(one) - cost(other));
     const unpriced = market.offers.filter((offer) => !price(offer));
     const needed = unpriced.filter((offer) => !offer.can_be_spared || !rest.length);
     if (needed.length) return [[["No choice yet"]], [["–"]], open("no price", names(needed, "and"))];
-    if (!rest.length) return [[[name(top)], top.recipe], [["–"]], [["Sure"], "its rivals are ruled out"]];
+    const sure = (chosen, notes) => [
+      ["Sure"],
+      [...source, ...notes, ...(chosen.some((one) => one.is_unchecked) ? [data.words.unchecked] : [])].join("; "),
+    ];
+    if (!rest.length) return [[[name(top)], top.recipe], [["–"]], sure([top], ["its rivals are ruled out"])];
 
     const farBehind = rest.slice(data.most_leaders - 1).filter((other) => pair(top, other).isFarAhead);
     const rivals = rest.filter((other) => !farBehind.includes(other));
@@ -53,7 +69,9 @@
     // Cards of one model share a win over other hardware, without having to beat each other.
     const isTwin = (other) => pair(top, other).are_twins;
     const sharesWin = close.every(isTwin) && !beaten.every(isTwin);
-    const isAsGood = (twin) => (cost(twin) / cost(top)) * pair(top, twin).low <= 1 + data.margin && beaten.every((other) => pair(twin, other).beats);
+    const isAsGood = (twin) =>
+      (cost(twin) / cost(top)) * pair(top, twin).low <= 1 + data.margin &&
+      beaten.every((other) => pair(twin, other).beats);
     const leaders = [top, ...(sharesWin ? close.filter(isAsGood) : close)];
     const unbeaten = sharesWin ? [] : close;
     const against = unbeaten[0] ?? beaten[0];
@@ -63,7 +81,8 @@
     const by = [[`${number(ratio)}×${rival}`], `${besideMargin(ratio * low)} to ${besideMargin(ratio * high)}`];
     const ahead = [[`${name(top)} is ahead`], top.recipe];
 
-    const isSettled = sharesWin || leaders.every((one) => leaders.every((other) => one === other || pair(one, other).keepsUp));
+    const isSettled =
+      sharesWin || leaders.every((one) => leaders.every((other) => one === other || pair(one, other).keepsUp));
     for (const one of isSettled ? leaders : [top]) {
       const doubt = [top, ...rivals].map((other) => other !== one && pair(one, other).doubt).find(Boolean);
       if (doubt) return [ahead, by, open(doubt, name(one))];
@@ -80,12 +99,12 @@
     }
 
     const leftOut = farBehind.filter((other) => !pair(top, other).beats);
-    const notes = [...source];
+    const notes = [];
     if (!unbeaten.length && areTwoCards && ratio < 1 + data.specimen_gap) notes.push(data.words.specimens);
     if (leftOut.length) notes.push(`leaves out ${names(leftOut, "and")}: far behind, and poorly measured`);
     if (unpriced.length) notes.push(`leaves out ${names(unpriced, "and")}, with no price`);
     const recipes = [...new Set(leaders.map((one) => one.recipe))].filter(Boolean).join(" or ");
-    return [[[names(leaders, "or")], recipes], unbeaten.length ? [[`Within ${margin}`]] : by, [["Sure"], notes.join("; ")]];
+    return [[[names(leaders, "or")], recipes], unbeaten.length ? [[`Within ${margin}`]] : by, sure(leaders, notes)];
   }
 
   // Returns a machine's cost, its break-even prices and its year.
@@ -108,12 +127,19 @@
       mayBeFaster ||= own.may_be_faster && others.length > 0;
       const limit = cheapest / own.hours_per_million;
       if (isFinite(limit)) limits.push(`${number(limit)} ${work}`);
-      else if (fastest) limits.push(`${number(fastest.hours_per_million / own.hours_per_million)}× the price of ${name(fastest)} ${work}`);
+      else if (fastest)
+        limits.push(
+          `${number(fastest.hours_per_million / own.hours_per_million)}× the price of ${name(fastest)} ${work}`,
+        );
       const purchase = (limit - own.running_usd) * own.hours_of_life;
-      if (own.hours_of_life && isFinite(limit)) purchases.push(`${purchase > 0 ? number(purchase) : "no price"} ${work}`);
+      if (own.hours_of_life && isFinite(limit))
+        purchases.push(`${purchase > 0 ? number(purchase) : "no price"} ${work}`);
     }
     const needsARun = Number.isNaN(images.training_cost) ? "trainings need a full run" : "";
-    const notes = [purchases.length && `or to buy, under ${purchases.join(", ")}`, mayBeFaster && data.words.worth_more];
+    const notes = [
+      purchases.length && `or to buy, under ${purchases.join(", ")}`,
+      mayBeFaster && data.words.worth_more,
+    ];
     return [[costs], [limits, notes.filter(Boolean).join("; ")], [year > 0 ? [number(year)] : [], needsARun]];
   }
 
@@ -134,12 +160,16 @@
     const changed = Object.keys(values).filter((key) => values[key] !== data.values[key]);
     const hasNewPrice = changed.some((key) => key.startsWith("price"));
     for (const part of page.querySelectorAll(".at-these-prices")) part.hidden = hasNewPrice;
-    for (const market of data.markets.filter((one) => hasNewPrice && !one.blocked_by && one.offers.length)) {
+    for (const market of data.markets.filter((one) => hasNewPrice && one.offers.length)) {
       decide(market).forEach((cell, column) => show(`${market.question}-${column}`, ...cell));
     }
-    data.names.forEach((_, at) => changed.length && machineCells(at).forEach((cell, column) => show(`machine-${at}-${column}`, ...cell)));
+    data.names.forEach(
+      (_, at) => changed.length && machineCells(at).forEach((cell, column) => show(`machine-${at}-${column}`, ...cell)),
+    );
     const problems = inputs.filter((input) => input.validationMessage).map((input) => input.validationMessage);
-    const remark = changed.length ? ["Changed by you: the marked figures follow, and the rest of the report does not."] : [];
+    const remark = changed.length
+      ? ["Changed by you: the marked figures follow, and the rest of the report does not."]
+      : [];
     message.textContent = [...problems, ...remark].join(" ");
     reset.hidden = !message.textContent;
   }
@@ -149,10 +179,13 @@
     const isPrice = input.name.startsWith("price");
     const isNumber = /^(\d+\.?\d*|\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d*)?)(e[+-]?\d+)?$/i.test(text);
     const value = Number(text.replaceAll(",", ""));
-    const isAmbiguous = !isPrice && /^[1-9]\d{0,2}\.\d{3}$/.test(text); // 200.000 is 200 in one country, and 200,000 in the next
+    // 200.000 is 200 in one country, and 200,000 in the next.
+    const isAmbiguous = !isPrice && /^[1-9]\d{0,2}\.\d{3}$/.test(text);
     const isGood = isNumber && !isAmbiguous && value <= 1e15 && (value >= 1e-9 || (value === 0 && !isPrice));
     const wanted = isPrice ? "a price above zero, such as 2.49" : "a count, such as 50 or 2,000,000";
-    input.setCustomValidity(isGood || !text ? "" : `${input.ariaLabel}: type ${wanted}. Until then, the report's own figure holds.`);
+    input.setCustomValidity(
+      isGood || !text ? "" : `${input.ariaLabel}: type ${wanted}. Until then, the report's own figure holds.`,
+    );
     const isOwn = isGood && text !== input.defaultValue;
     values[input.name] = isOwn ? value : text || isPrice ? data.values[input.name] : null;
     input.ariaInvalid = !input.validity.valid;
@@ -161,7 +194,14 @@
 
   const inputs = [...document.querySelectorAll("[data-field]")].map((field) => {
     const { field: key, label, value } = field.dataset;
-    const input = make("input", { name: key, ariaLabel: label, defaultValue: value, placeholder: value, inputMode: "decimal", autocomplete: "off" });
+    const input = make("input", {
+      name: key,
+      ariaLabel: label,
+      defaultValue: value,
+      placeholder: value,
+      inputMode: "decimal",
+      autocomplete: "off",
+    });
     input.addEventListener("input", () => {
       for (const twin of inputs.filter((other) => other.name === key)) {
         if (twin !== input) twin.value = input.value;

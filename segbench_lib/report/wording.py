@@ -97,9 +97,11 @@ def doubt(decision: Decision, margin: float) -> str:
         return PHRASES["DOUBTS"]["best run"].format(who=per_cent(margin))
     if reason in NOISY and decision.low > 1:
         return PHRASES["DOUBTS"]["small lead"].format(who=per_cent(margin))
-    return (
-        PHRASES["DOUBTS"].get(reason, "the figure of {who} cannot be right").format(who=names(decision.reasons[reason]))
-    )
+    return reason_in_words(reason, decision.reasons[reason])
+
+
+def reason_in_words(reason: str, concerned: list[str]) -> str:
+    return PHRASES["DOUBTS"].get(reason, "the figure of {who} cannot be right").format(who=names(concerned))
 
 
 def quality(advice: Advice, scores: dict[str, float], rules: Params) -> str:
@@ -217,5 +219,5 @@ def _how_sure(decision: Decision, margin: float) -> Phrase:
     if "not trained" in reasons:
         notes.append(f"leaves out {names(reasons['not trained'])}, not trained")
     if "parity not checked" in reasons:
-        notes.append("its arithmetic was not checked")
+        notes.append(PHRASES["UNCHECKED"])
     return Phrase(["Sure"], "; ".join(notes))
