@@ -40,7 +40,7 @@ def screen(lead: float, noise: float, seed: int) -> tuple[str, int]:
         if is_settled(evidence, since=""):
             break
     verdict = evidence.verdicts.set_index("question").loc["training_speed"]
-    return verdict.leaders[0][0] if verdict.outcome == "winner" else verdict.outcome, rounds
+    return verdict.labels[verdict.leaders[0]] if verdict.outcome == "winner" else verdict.outcome, rounds
 
 
 def main() -> None:

@@ -102,6 +102,10 @@ class _AmdSmiMeter(Meter):
     def power_w(self) -> float | None:
         return _first_number(self._read("amdsmi_get_power_info"), "current_socket_power", "average_socket_power")
 
+    def power_limit_w(self) -> float | None:
+        microwatts = _first_number(self._read("amdsmi_get_power_cap_info"), "power_cap")
+        return microwatts and microwatts * 1e-6
+
     def clock_mhz(self) -> float | None:
         return _first_number(self._read("amdsmi_get_clock_info", self._smi.AmdSmiClkType.GFX), "clk", "cur_clk")
 

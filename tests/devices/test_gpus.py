@@ -246,10 +246,12 @@ def test_amds_meter_is_found_by_its_address(card, monkeypatch):
         amdsmi_get_gpu_device_bdf=addresses.__getitem__,
         amdsmi_get_energy_count=lambda card: {"energy_accumulator": card * 2_000_000, "counter_resolution": 15.5},
         amdsmi_get_power_info=lambda card: {"current_socket_power": "N/A", "average_socket_power": card * 640},
+        amdsmi_get_power_cap_info=lambda card: {"power_cap": card * 750_000_000},
     )
     monkeypatch.setitem(sys.modules, "amdsmi", smi)
     device = card(Rocm, **MI300)
     assert (device.meter().energy_j(), device.meter().power_w()) == (pytest.approx(31), 640)
+    assert device.meter().power_limit_w() == pytest.approx(750)
     addresses.append("0000:c5:00.1")
     with pytest.raises(NoMeter, match="partition"):
         device.meter()
