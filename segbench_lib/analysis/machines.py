@@ -25,7 +25,7 @@ class MachineFacts:
     host_cpu: str
     host_cores: int
     usd_per_hour: float  # of those cards. NaN where it has no price
-    is_owned: bool
+    utilisation: float  # of an owned machine: the share of the time that it works. NaN for any other
     recipes: list[str]
     trainings: int  # of its most trained recipe
     launches: int  # the same, in a screening
@@ -51,7 +51,7 @@ def describe_machines(runs: list[Row], judged: list[Judged]) -> dict[str, Machin
             },
             # Only an owned machine's price differs between runs, with the power that each drew.
             usd_per_hour=float(pd.Series([run["usd_per_hour"] for run in own]).mean()),
-            is_owned=any(run["price_basis"] == "owned" for run in own),
+            utilisation=next((run["utilisation"] for run in own if run["price_basis"] == "owned"), math.nan),
             recipes=list(dict.fromkeys(run["recipe"] for run in own)),
             trainings=_most_of_one_configuration(own, "run"),
             launches=_most_of_one_configuration(own, "screening"),

@@ -116,7 +116,7 @@ def market(
             can_be_spared=best.info["is_cpu"] or trains_far_behind(best, sides),
             may_be_faster=bool(best.slowed_by) or any(tests.handicap(other, best) for other in sides),
         )
-        if machines[setup].is_owned:
+        if machines[setup].utilisation > 0:
             _split_owned_price(offer, question, table)
         found.offers.append(offer)
     for one in found.offers:

@@ -372,6 +372,7 @@ def _prices(record: Measured, row: Row, hardware: HardwareTable) -> Row:
         "usd_per_hour": price.usd_per_hour,
         "card_usd_per_hour": one_card,
         "price_basis": price.basis,
+        "utilisation": getattr(hardware.machine(machine), "utilisation", None),
         "price_source": price.source,
         "training_usd_per_million": price.usd_per_hour * 1e6 / 3600 / row["train_samples_per_s"],
         "inference_usd_per_million": one_card * 1e6 / 3600 / (row["inference_samples_per_s"] or np.nan),

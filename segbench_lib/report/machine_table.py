@@ -26,7 +26,7 @@ class MachineRow:
     hardware: Phrase
     price: str
     price_field: int  # the row that holds its price: its own, or that of a twin in the same machine
-    is_owned: bool
+    price_note: str
     cost: Phrase
     break_even: Phrase
     year: Phrase
@@ -59,7 +59,7 @@ def machine_rows(advice: Advice, runs: list[Row]) -> list[MachineRow]:
                 hardware=_hardware(machine, software.get(machine.setup, [])),
                 price=_price(machine.usd_per_hour),
                 price_field=price_field,
-                is_owned=machine.is_owned,
+                price_note=f"owned, if in use {machine.utilisation:.0%} of the time" if machine.utilisation > 0 else "",
                 cost=Phrase(cost or [NO_FIGURE]),
                 break_even=_break_even([row for row in break_even if row["machine"] == machine.name]),
                 year=Phrase([number(machine.usd_per_year) if machine.usd_per_year > 0 else NO_FIGURE]),

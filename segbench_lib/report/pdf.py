@@ -150,7 +150,7 @@ class _TypstWriter:
                 numeric.add(cell.x)
 
             content = self.children(cell.tag)
-            if cell.x == 1 and "decisions" in node.get_attribute_list("class"):
+            if cell.x == 1 and cell.tag.css.match(".decisions tr:not(.open) td"):
                 content = f"#strong[{content}]"
             if "flagged" in classes:
                 content = f"#flagged[{content}]"

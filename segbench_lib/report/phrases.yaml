@@ -15,7 +15,7 @@ SUBJECTS:
 # Each decision's row on the first page, with its note; and the panels of its chart.
 GOALS:
   training_speed: [Train fastest, in images a second]
-  time_to_target: [Learn soonest, "time to {target}"]
+  time_to_target: [Learn soonest, "time to {target}, compared run by run"]
   training_cost: [Train cheapest, ""]
   latency: [Answer one image soonest, "{size}, PyTorch"]
   inference_speed: [Serve the most images, "{size}, PyTorch, {batch} at a time"]

@@ -166,6 +166,9 @@
     data.names.forEach(
       (_, at) => changed.length && machineCells(at).forEach((cell, column) => show(`machine-${at}-${column}`, ...cell)),
     );
+    for (const row of page.querySelectorAll("[data-question]")) {
+      row.classList.toggle("open", !row.lastElementChild.textContent.startsWith("Sure"));
+    }
     const problems = inputs.filter((input) => input.validationMessage).map((input) => input.validationMessage);
     const remark = changed.length
       ? ["Changed by you: the marked figures follow, and the rest of the report does not."]

@@ -13,6 +13,7 @@ from segbench_lib.report.markup import PHRASES
 from segbench_lib.units import listing, number, plural
 
 NO_FIGURE = "–"
+SURE = "Sure"
 MOST_NAMED = 3
 
 
@@ -32,6 +33,10 @@ class DecisionRow(NamedTuple):
     choose: Phrase
     by: Phrase
     how_sure: Phrase
+
+    @property
+    def is_open(self) -> bool:
+        return self.how_sure.lines != [SURE]
 
     def __str__(self) -> str:
         """The row as the terminal prints it."""
@@ -151,7 +156,8 @@ def in_short(advice: Advice) -> tuple[str, str]:
         on_speed = "No one machine is surely the fastest at everything."
     if advice.cheapest:
         is_same = advice.cheapest == advice.fastest
-        return on_speed, "It is also the cheapest." if is_same else f"{advice.cheapest} is the cheapest."
+        among = " of those with a price" if any("no price" in one.reasons for one in costs) else ""
+        return on_speed, f"It is also the cheapest{among}." if is_same else f"{advice.cheapest} is the cheapest{among}."
     if costs and all(one.outcome == "tie" or one.doubt in NOISY for one in costs):
         return on_speed, "On cost, the leaders are too close to call."
     return on_speed, ""
@@ -206,9 +212,7 @@ def _how_sure(decision: Decision, margin: float) -> Phrase:
         notes.append("its rivals missed the target" if "missed target" in reasons else "its rivals are ruled out")
     slowed = [name for reason in PHRASES["SLOWED"] for name in reasons.get(reason, ()) if name not in decision.choose]
     if slowed and decision.at_least > 1:
-        notes.append(
-            f"{slowed[0]} may be faster than measured; even so, at least {beside_margin(decision.at_least, margin)}×"
-        )
+        notes.append(f"{slowed[0]} may be faster than measured, but not by enough")
     if "close as specimens" in reasons:
         notes.append(PHRASES["SPECIMENS"])
     unpriced = reasons.get("no price", [])
@@ -220,4 +224,4 @@ def _how_sure(decision: Decision, margin: float) -> Phrase:
         notes.append(f"leaves out {names(reasons['not trained'])}, not trained")
     if "parity not checked" in reasons:
         notes.append(PHRASES["UNCHECKED"])
-    return Phrase(["Sure"], "; ".join(notes))
+    return Phrase([SURE], "; ".join(notes))

@@ -62,7 +62,7 @@ def opened(browser, path, evidence, **options):
 
 def squeezed(pairs):
     """A slowed loser's remark is Python's alone: at other prices the script does not repeat it."""
-    texts = {key: re.sub(r"\w+ may be faster than measured; even so, at least \S+×;?", "", text) for key, text in pairs}
+    texts = {key: re.sub(r"\w+ may be faster than measured, but not by enough;?", "", text) for key, text in pairs}
     return {key: "".join(text.split()) for key, text in texts.items() if "cost" in key or "machine" in key}
 
 
