@@ -15,7 +15,7 @@ from segbench_lib.analysis.machines import MachineFacts, describe_machines
 from segbench_lib.analysis.money import Market, market, usd_per_year
 from segbench_lib.analysis.next_steps import NOISY, NextStep, more_seeds, next_step, repeated
 from segbench_lib.analysis.sides import COSTS, QUESTIONS, SPEEDS
-from segbench_lib.analysis.sources import DISAGREE, NOT_COMPARED, Sources
+from segbench_lib.analysis.sources import DISAGREE, NOT_COMPARED, RunsAndScreening
 from segbench_lib.analysis.tables import Row
 from segbench_lib.analysis.validity import LEAST_SEEDS
 from segbench_lib.analysis.verdicts import MOST_LEADERS, Comparison, Outcome, Verdict
@@ -188,7 +188,7 @@ class _Adviser:
             is_open = len(options) == 2 and options[0].verdict.blocked_by in NOISY and options[1].verdict.leaders
             return options[1] if is_open else next(iter(options), None)
         runs, screening = (partial(self._verdict_in, experiment) for experiment in self._experiments)
-        return Sources(runs, screening, self._evidence.judge).answer(question)
+        return RunsAndScreening(runs, screening, self._evidence.judge).answer(question)
 
     def _verdict_in(self, experiment: str, question: str) -> Judged:
         """Return an experiment's verdict between machines. With only one machine, that is an empty one."""

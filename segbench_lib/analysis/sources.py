@@ -21,7 +21,7 @@ _BEYOND_A_SCREENING = (*QUALITY_DOUBTS, "host-bound")
 
 
 @dataclass
-class Sources:
+class RunsAndScreening:
     """The verdicts of the full runs and of the screening, by question."""
 
     runs: Callable[[str], Judged]
